@@ -1,0 +1,1 @@
+"""Kernels for the CPU, and what plans, compiles and runs them."""

@@ -1,0 +1,112 @@
+"""Loads, stores, atomics and C calls on plain 64-bit addresses. None assumes alignment."""
+
+import numpy as np
+from llvmlite import ir
+
+from softmaxx.cpu.codegen import simd
+from softmaxx.cpu.codegen.bridge import traced
+from softmaxx.cpu.codegen.simd import I32, I64, Flag, Int, Value, as_value, call, emit, llvm_type
+
+_ANY_ALIGNMENT = ir.IntType(32)(1)
+
+
+def _pointer(address: Int, pointee: ir.Type) -> ir.Value:
+    return emit.builder.inttoptr(as_value(address).ir, pointee.as_pointer())
+
+
+def first_lanes(count: Int, lanes: int) -> Value:
+    """True in the lanes below `count`, which is at most `lanes`."""
+    return simd.vector(range(lanes), I32) < as_value(count).to(I32)
+
+
+def _masks_are_free() -> bool:
+    return emit.isa.name == "avx512"
+
+
+def load(address: Int, dtype: np.dtype = I64, lanes: int = 0, count: Int = None) -> Value:
+    """Adjacent elements. With a `count`, only so many are touched, and the other lanes are 0."""
+    kind = llvm_type(dtype, lanes)
+    pointer = _pointer(address, kind)
+    if count is None:
+        return Value(emit.builder.load(pointer, align=1), dtype, lanes)
+
+    def masked() -> Value:
+        name = f"llvm.masked.load.{simd.type_suffix(dtype, lanes)}.p0"
+        return Value(call(name, kind, pointer, _ANY_ALIGNMENT, first_lanes(count, lanes).ir, kind(None)), dtype, lanes)
+
+    return masked() if _masks_are_free() else simd.choose(count == lanes, lambda: load(address, dtype, lanes), masked)
+
+
+def store(address: Int, value: Int, count: Int = None) -> None:
+    value = as_value(value)
+    pointer = _pointer(address, value.ir.type)
+    if count is None:
+        emit.builder.store(value.ir, pointer, align=1)
+        return
+
+    def masked() -> None:
+        name = f"llvm.masked.store.{simd.type_suffix(value.dtype, value.lanes)}.p0"
+        call(name, ir.VoidType(), value.ir, pointer, _ANY_ALIGNMENT, first_lanes(count, value.lanes).ir)
+
+    return masked() if _masks_are_free() else simd.choose(count == value.lanes, lambda: store(address, value), masked)
+
+
+def _lane_address(address: Int, stride: Int, lane: int, count: Int) -> Value:
+    """Lanes past `count` fall on the last element, so that none needs a branch."""
+    return address + stride * (lane if count is None else simd.minimum(lane, count - 1))
+
+
+def gather(address: Int, stride: Int, dtype: np.dtype, lanes: int, count: Int = None) -> Value:
+    """Elements `stride` bytes apart. Single loads: gather instructions are no faster, and often slower."""
+    gathered = llvm_type(dtype, lanes)(ir.Undefined)
+    for lane in range(lanes):
+        element = load(_lane_address(address, stride, lane, count), dtype)
+        gathered = emit.builder.insert_element(gathered, element.ir, ir.IntType(32)(lane))
+    return Value(gathered, dtype, lanes)
+
+
+def scatter(address: Int, stride: Int, value: Value, count: Int = None) -> None:
+    for lane in reversed(range(value.lanes)):  # the last element's own lane must land last
+        element = Value(emit.builder.extract_element(value.ir, ir.IntType(32)(lane)), value.dtype)
+        store(_lane_address(address, stride, lane, count), element)
+
+
+def prefetch(address: Int) -> None:
+    read, keep_close, data = (ir.IntType(32)(option) for option in (0, 3, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, ir.IntType(8)), read, keep_close, data)
+
+
+def on_stack(size: Int) -> Value:
+    """The address of `size` bytes that last until the C function returns."""
+    space = emit.builder.alloca(ir.IntType(8), as_value(size).ir)
+    space.align = 64
+    return Value(emit.builder.ptrtoint(space, llvm_type(I64)), I64)
+
+
+@traced
+def atomic_load(address: Int) -> Int:
+    return Value(emit.builder.load_atomic(_pointer(address, llvm_type(I64)), "seq_cst", 8), I64)
+
+
+@traced
+def atomic_swap(address: Int, value: Int) -> Int:
+    return Value(emit.builder.atomic_rmw("xchg", _pointer(address, llvm_type(I64)), as_value(value).ir, "seq_cst"), I64)
+
+
+@traced
+def atomic_add(address: Int, amount: Int) -> Int:
+    """Returns the value from before."""
+    return Value(emit.builder.atomic_rmw("add", _pointer(address, llvm_type(I64)), as_value(amount).ir, "seq_cst"), I64)
+
+
+@traced
+def compare_and_swap(address: Int, expected: Int, value: Int) -> Flag:
+    outcome = emit.builder.cmpxchg(_pointer(address, llvm_type(I64)), as_value(expected).ir, as_value(value).ir, "seq_cst")
+    return Value(emit.builder.extract_value(outcome, 1), simd.BOOL)
+
+
+@traced
+def call_c(function: Int, *arguments: Int) -> Int:
+    """Call a C function of integers or pointers by its address."""
+    signature = ir.FunctionType(llvm_type(I64), [llvm_type(I64)] * len(arguments))
+    return Value(emit.builder.call(_pointer(function, signature), [as_value(each).ir for each in arguments]), I64)

@@ -1,0 +1,86 @@
+"""Machine code on demand: from the disk cache if it is there, else from the compiler."""
+
+import contextlib
+import functools
+import gzip
+import hashlib
+import importlib
+import os
+import tempfile
+import threading
+import zlib
+from collections.abc import Callable, Hashable
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+from softmaxx.cpu import isa
+
+# Held across a fork, or a child could inherit a compiler that is stuck half way.
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("SOFTMAXX_CACHE_DIR") or platformdirs.user_cache_dir("softmaxx"))
+
+
+def target_machine(target: isa.InstructionSet) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="static" if target.is_x86 else "default", jit=True
+    )
+
+
+def compile_program(program: str, variant: Hashable, target: isa.InstructionSet) -> bytes:
+    """Object code for the functions that `exports(variant)` names in the module kernels.`program`."""
+    from softmaxx.cpu.codegen import bridge
+
+    source = importlib.import_module(f"softmaxx.cpu.kernels.{program}")
+    return bridge.build(lambda: source.exports(variant), target, target_machine(target))
+
+
+@functools.cache
+def load(program: str, variant: Hashable = None) -> Callable[[str], int]:
+    """Make a program callable. Returns a lookup from function name to address."""
+    with _lock:
+        target = isa.current()
+        key = hashlib.sha256(repr((program, variant, target, llvmlite.__version__, _source_hash())).encode())
+        path = cache_directory() / f"{program}-{key.hexdigest()[:32]}.gz"
+        code = _read(path, key.digest())
+        if code is None:
+            code = compile_program(program, variant, target)
+            _write(path, key.digest() + code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        engine.close = lambda: None  # never unmapped: a daemon thread may be in the code while Python exits
+        return engine.get_function_address
+
+
+@functools.cache
+def _source_hash() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _read(path: Path, key: bytes) -> bytes | None:
+    """gzip's checksum catches a damaged file, and the leading key one that holds another kernel."""
+    try:
+        content = gzip.decompress(path.read_bytes())
+    except (OSError, EOFError, zlib.error):
+        return None
+    return content.removeprefix(key) if content.startswith(key) else None
+
+
+def _write(path: Path, content: bytes) -> None:
+    with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(gzip.compress(content))
+            draft.replace(path)

@@ -1,0 +1,1 @@
+"""Kernel source. Imported only when the disk cache has no answer."""
