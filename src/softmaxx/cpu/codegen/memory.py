@@ -1,11 +1,15 @@
 """Loads, stores, atomics and C calls on plain 64-bit addresses. None assumes alignment."""
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 from llvmlite import ir
 
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.bridge import traced
 from softmaxx.cpu.codegen.simd import I32, I64, Flag, Int, Value, as_value, call, emit, llvm_type
+from softmaxx.cpu.records import WORD
 
 _ANY_ALIGNMENT = ir.IntType(32)(1)
 
@@ -76,9 +80,10 @@ def prefetch(address: Int) -> None:
     call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, ir.IntType(8)), read, keep_close, data)
 
 
-def on_stack(size: Int) -> Value:
-    """The address of `size` bytes that last until the C function returns."""
-    space = emit.builder.alloca(ir.IntType(8), as_value(size).ir)
+def on_stack(words: int) -> Value:
+    """The address of space that lasts until the traced function returns."""
+    with emit.builder.goto_entry_block():
+        space = emit.builder.alloca(ir.ArrayType(llvm_type(I64), words))
     space.align = 64
     return Value(emit.builder.ptrtoint(space, llvm_type(I64)), I64)
 
@@ -110,3 +115,27 @@ def call_c(function: Int, *arguments: Int) -> Int:
     """Call a C function of integers or pointers by its address."""
     signature = ir.FunctionType(llvm_type(I64), [llvm_type(I64)] * len(arguments))
     return Value(emit.builder.call(_pointer(function, signature), [as_value(each).ir for each in arguments]), I64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """Words in memory, named by the fields of a NamedTuple class. Reading an attribute loads it."""
+
+    layout: Any
+    address: Int
+
+    def address_of(self, name: str) -> Int:
+        return self.address + WORD * self.layout._fields.index(name)
+
+    def __getattr__(self, name: str) -> Int:
+        if name not in self.layout._fields:
+            raise AttributeError(name)
+        return load(self.address_of(name))
+
+    def set(self, **words: Int) -> None:
+        for name, word in words.items():
+            store(self.address_of(name), as_value(word).to(I64))
+
+    def after(self, index: Int) -> Int:
+        """The address of the word so many past the named ones."""
+        return self.address + WORD * (len(self.layout._fields) + index)

@@ -266,7 +266,7 @@ def choose(condition: Value, usual: Callable[[], Any], rare: Callable[[], Any]) 
 
 
 @contextlib.contextmanager
-def float_mode(flush_subnormals: bool) -> Iterator[None]:
+def float_mode(flush_subnormals: Int) -> Iterator[None]:
     """Give every thread the same x86 rounding state, and restore the caller's after.
 
     Producing a subnormal can cost an x86 core over a hundred cycles; Arm cores pay nothing.
@@ -275,8 +275,9 @@ def float_mode(flush_subnormals: bool) -> Iterator[None]:
         yield
         return
     builder, word = emit.builder, ir.IntType(32)
-    saved, wanted = builder.alloca(word), builder.alloca(word)
-    builder.store(word(0x1F80 | flush_subnormals << 15), wanted)
+    with builder.goto_entry_block():
+        saved, wanted = builder.alloca(word), builder.alloca(word)
+    builder.store((0x1F80 | flush_subnormals.to(I32) << 15).ir, wanted)
     call("llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
     call("llvm.x86.sse.ldmxcsr", ir.VoidType(), wanted)
     yield

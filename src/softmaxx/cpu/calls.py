@@ -1,0 +1,60 @@
+"""Binds a kernel to a layout, once, so that each call with that layout costs next to nothing."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from softmaxx.cpu import isa, jit, rows, threads
+from softmaxx.cpu.records import Access, Operand, Variant
+
+
+class Kernel(NamedTuple):
+    program: str  # a module of cpu.kernels
+    options: Hashable = None
+    flushes_subnormals: bool = False
+
+
+class Argument(NamedTuple):
+    name: str
+    dtype: np.dtype
+    strides: tuple[int, ...]  # against the common shape: 0 where it broadcasts
+    per_row: bool
+
+
+class BoundKernel(NamedTuple):
+    launch: Callable[..., None]  # launch(workspace, *arrays), in the order of the arguments
+    threads: int
+
+    def run(self, *arrays: np.ndarray) -> None:
+        if self.threads > 1:
+            threads.start_workers(self.threads)
+        self.launch(threads.scratch.workspace, *arrays)
+
+
+def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
+    lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
+    stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
+    access: Access = "adjacent" if stride == argument.dtype.itemsize else "strided" if stride else "repeated"
+    dtype = "bfloat16" if argument.dtype.kind == "V" else argument.dtype.str
+    return Operand(argument.name, dtype, access, argument.per_row)
+
+
+def bind(
+    kernel: Kernel, compute: np.dtype, shape: Sequence[int], axes: Sequence[int], arguments: Sequence[Argument]
+) -> BoundKernel:
+    """The first argument's strides decide the order of work. No dimension may be empty."""
+    layout = rows.arrange(shape, axes, [argument.strides for argument in arguments])
+    plan = rows.divide(layout, isa.current().vector_bytes // compute.itemsize, compute.itemsize, threads.count)
+    operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
+    address_of = jit.load(kernel.program, Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands))
+    has_bfloat16 = any(operand.dtype == "bfloat16" for operand in operands)  # its subnormals are float32's
+    plan = plan._replace(
+        run_tile=address_of("run_tile"),
+        close=address_of("close"),
+        flushes_subnormals=kernel.flushes_subnormals and not has_bfloat16,
+    )
+    dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
+    words = np.array([*plan, *(word for size, strides in dimensions for word in (size, *strides))], np.int64)
+    return BoundKernel(functools.partial(threads.launcher(), words), max(plan.tile_threads, plan.block_threads))

@@ -1,0 +1,100 @@
+"""How a row's logits become exponentials that neither overflow nor lose bits.
+
+The textbook subtracts the row's maximum, which rounds. Here a reference logit only picks a whole power of two
+to divide by. It is subtracted just when it is so large that the logits which matter differ from it exactly.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+
+from softmaxx.cpu.codegen.simd import F64, Value, fma, maximum, minimum, residual, where
+from softmaxx.cpu.kernels import vmath
+
+FAR = 4096.0  # in binary orders of magnitude: past this, the reference is subtracted
+LOG2_E = 1 / vmath.LN2
+
+
+@dataclasses.dataclass(frozen=True)
+class Tempering:
+    """1 / temperature = inner * outer**2 * inverse. The first two are powers of two, and 1 save at the extremes."""
+
+    inner: Value
+    outer: Value
+    inverse: Value
+    rate_high: Value  # inverse * log2(e), in two parts
+    rate_low: Value
+
+    @staticmethod
+    def of(temperature: Value, reference: Value) -> Tempering:
+        dtype, info = reference.dtype, np.finfo(reference.dtype)
+        exponent = (temperature.bits >> 52) - 1023
+        excess = (exponent - _clip(exponent, 64)) >> 1
+        outer = vmath.power_of_two(-_clip(excess, info.maxexp - 2))
+        moderate = minimum(2.0**70 if dtype != F64 else math.inf, temperature * outer * outer)
+        moderate = maximum(2.0**-70 if dtype != F64 else 0.0, moderate)
+        outer, size = outer.to(dtype), abs(reference)
+
+        # Keeps a difference of logits from overflowing, or from going subnormal, before it is scaled.
+        inner = where((size < 2.0**-60) & (outer > 1.0), 2.0 ** (info.nmant + 3), size.full(1.0))
+        inner = where(size > 2.0 ** (info.maxexp - 28), 0.5, inner)
+        moderate = moderate * inner.to(F64)
+
+        inverse, (log2_e, log2_e_low) = 1.0 / moderate, vmath.high_and_low(LOG2_E, F64)
+        rate = (inverse * log2_e).to(dtype)
+        rate_low = (log2_e_low - residual(rate.to(F64), moderate, log2_e)) * inverse
+        return Tempering(inner, outer, inverse.to(dtype), rate, rate_low.to(dtype))
+
+
+def _clip(value: Value, bound: int) -> Value:
+    return maximum(-bound, minimum(bound, value))
+
+
+def distance(logits: Value, origin: Value, tempering: Tempering | None) -> Value:
+    """logits - origin, times the tempering's powers of two. It is 0 for equal infinities."""
+    if tempering is None:
+        return where(logits == origin, 0.0, logits - origin)
+    difference = fma(logits, tempering.inner, -(origin * tempering.inner))
+    return where(logits == origin, 0.0, difference * tempering.outer * tempering.outer)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """Puts the reference logit's exponential within a factor 1.5 of 2**headroom."""
+
+    offset: Value
+    anchor: Value
+    tempering: Tempering | None
+
+    @staticmethod
+    def around(reference: Value, temperature: Value | None, headroom: int) -> Scaling:
+        reference = where(reference == -math.inf, 0.0, reference)
+        tempering = None if temperature is None else Tempering.of(temperature, reference)
+        position = Scaling(reference, reference, tempering).binary_orders(reference)
+        is_far = abs(position) > FAR
+        whole = 1.5 * 2.0 ** np.finfo(reference.dtype).nmant
+        shift = where(is_far, 0.0, (position + whole) - whole)
+        return Scaling(where(is_far, reference, 0.0), (vmath.rounder(reference.dtype) + headroom) - shift, tempering)
+
+    @property
+    def rate(self) -> tuple[Value | float, Value | float]:
+        if self.tempering is None:
+            return vmath.high_and_low(LOG2_E, self.offset.dtype)
+        return self.tempering.rate_high, self.tempering.rate_low
+
+    def binary_orders(self, logits: Value) -> Value:
+        """log2 of the unshifted exponential, roughly."""
+        if self.tempering is not None:
+            logits = logits * self.tempering.inner * self.tempering.outer * self.tempering.outer
+        return logits * self.rate[0]
+
+    @property
+    def is_ordinary(self) -> Value:
+        """Whether `distance` from the offset changes nothing, and so may be skipped."""
+        return self.offset == 0.0 if self.tempering is None else (self.offset == 0.0) & (self.tempering.outer == 1.0)
+
+    def exp(self, distance: Value, tolerance: float) -> Value:
+        return vmath.exp2(distance, self.rate, self.anchor, tolerance)

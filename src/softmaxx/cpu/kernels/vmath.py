@@ -1,0 +1,126 @@
+"""exp, log and long sums on vectors."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from softmaxx.cpu.codegen import simd
+from softmaxx.cpu.codegen.simd import F64, I32, Value, fma, minimum, residual, where
+
+LN2 = Decimal(2).ln()
+
+
+def high_and_low(number: Decimal, dtype: np.dtype) -> tuple[float, float]:
+    high = float(dtype.type(float(number)))
+    return high, float(number - Decimal(high))
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    *lower, highest = coefficients
+    return functools.reduce(lambda total, coefficient: fma(total, x, coefficient), reversed(lower), x.full(highest))
+
+
+@functools.cache
+def _exp2_slope(radius: float, tolerance: float) -> list[float]:
+    """The shortest q for which 1 + f * q(f) is within `tolerance` of 2**f where |f| <= radius."""
+    taylor = np.array([float(LN2 ** (k + 1) / math.factorial(k + 1)) for k in range(20)])
+    powers = radius ** np.arange(len(taylor))
+    series = chebyshev.poly2cheb(taylor * powers)
+    terms = next(count for count in itertools.count(1) if abs(series[count]) * radius < tolerance)
+    series[:terms] = 0  # subtracting only the small high-order part keeps the leading coefficients exact
+    return list((taylor - chebyshev.cheb2poly(series) / powers)[:terms])
+
+
+def rounder(dtype: np.dtype) -> float:
+    """Adding this rounds to the spacing of exp2's table, and leaves the result in the low bits."""
+    return 1.5 * 2.0 ** np.finfo(dtype).nmant / simd.table_size(dtype)
+
+
+def exp2(x: Value, rate: tuple[Value | float, Value | float], anchor: Value, tolerance: float) -> Value:
+    """2 ** (x * rate + shift), where rate is a high and a low part and anchor = rounder + a whole shift.
+
+    The shift goes straight to the exponent, so it costs no accuracy and changes no other bit. For
+    |x * rate| < 5200 the error is `tolerance`, relative, plus 1 ULP. Results below the normal range are 0,
+    those above it are at least 2 ** (maxexp - 2), and NaN stays NaN.
+    """
+    info, size, base = np.finfo(x.dtype), simd.table_size(x.dtype), rounder(x.dtype)
+    high, low = rate
+    rounded = fma(x, high, anchor)
+    vanishes = rounded < base + info.minexp + 1
+    rounded = minimum(rounded, base + info.maxexp - 1)
+    fraction = residual(x, high, rounded - anchor)
+    if tolerance < 128 * info.eps:
+        fraction = fma(x, low, fraction)
+
+    # The shift puts the table index just below the exponent field, so each entry has it taken out beforehand.
+    index_shift = info.nmant - (size.bit_length() - 1)
+    entries = np.array([float(2 ** (Decimal(i) / size)) for i in range(size)], x.dtype).view(rounded.bits.dtype)
+    table = [int(entry) - (i << index_shift) for i, entry in enumerate(entries)]
+    power = (simd.lookup(table, rounded.bits) + (rounded.bits << index_shift)).view(x.dtype)
+    slope = polynomial(fraction, _exp2_slope(0.51 / size, tolerance))
+    return where(vanishes, 0.0, fma(power * fraction, slope, power))
+
+
+def log(high: Value, low: Value, tolerance: float) -> Value:
+    """log(high + low) in float64, for a positive normal `high`. The error is `tolerance`, relative, plus 1 ULP."""
+    exponent = (high.bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> 52
+    mantissa = (high.bits - (exponent << 52)).view(F64)
+    excess = fma(low, power_of_two(minimum(1023, simd.maximum(-1022, -exponent))), mantissa - 1.0)
+    ratio = excess / (excess + 2.0)  # log(mantissa) = 2 atanh(ratio), and ratio**2 < 0.03
+    terms = next(k for k in itertools.count(1) if 0.03 ** (k + 1) / (2 * k + 3) < tolerance)
+    square = ratio * ratio
+    series = polynomial(square, [2 / (2 * k + 3) for k in range(terms)])
+    log_mantissa = fma(ratio, fma(square, series, -excess), excess)
+    whole, (ln2_high, ln2_low) = exponent.to(I32).to(F64), high_and_low(LN2, F64)
+    return fma(whole, ln2_high, fma(whole, ln2_low, log_mantissa))
+
+
+def power_of_two(exponent: Value) -> Value:
+    return ((exponent + 1023) << 52).view(F64)
+
+
+def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded sum, and exactly what rounding lost."""
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def pairwise_sum(terms: Sequence[Value]) -> Value:
+    middle = len(terms) // 2
+    return pairwise_sum(terms[:middle]) + pairwise_sum(terms[middle:]) if middle else terms[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """A sum with more precision than its terms, so that its error does not grow with their number."""
+
+    high: Value
+    low: Value | None  # only for float64 terms
+
+    @staticmethod
+    def zero(dtype: np.dtype, lanes: int) -> Total:
+        nothing = simd.constant(0, F64, lanes)
+        return Total(nothing, nothing if dtype == F64 else None)
+
+    def plus(self, term: Value) -> Total:
+        if self.low is None:
+            return Total(self.high + term.to(F64), None)
+        high, lost = two_sum(self.high, term)
+        return Total(high, self.low + lost)
+
+    def merge(self, other: Total) -> Total:
+        both = self.plus(other.high)
+        return both if both.low is None or other.low is None else Total(both.high, both.low + other.low)
+
+    def value(self) -> Value:
+        return self.high if self.low is None else where(abs(self.high) < math.inf, self.high + self.low, self.high)

@@ -1,0 +1,103 @@
+"""logsumexp with weights of any sign and size, always in float64."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from softmaxx.cpu.codegen.simd import F64, Int, Value, where
+from softmaxx.cpu.kernels import vmath
+from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
+from softmaxx.cpu.kernels.scaling import Scaling, distance
+from softmaxx.cpu.kernels.sweeps import Partials, Piece, Step, pack, summarise, sweep
+from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
+from softmaxx.cpu.kernels.vmath import Total
+from softmaxx.cpu.records import Variant
+
+_TOLERANCE = 2.0**-55
+
+
+def _read(views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value, Value]:
+    weights = views["b"].load(spot).to(dtype)
+    return where(weights == 0.0, -math.inf, read_logits(views, spot, dtype)[0]), weights
+
+
+def _tops(work: Work) -> Table:
+    return work.table(0, Top.empty(work))
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightedSum:
+    total: Total
+
+    @staticmethod
+    def empty(work: Work) -> WeightedSum:
+        return WeightedSum(Total.zero(F64, work.lanes))
+
+    def merge(self, other: WeightedSum) -> WeightedSum:
+        return WeightedSum(self.total.merge(other.total))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sum(Step):
+    partials: Partials
+    tops: Table
+
+    @classmethod
+    def prepare(cls, work: Work, block: Int) -> None:
+        Partials.of(work, WeightedSum, block).clear()
+
+    @classmethod
+    def on(cls, work: Work, block: Int, index: Int) -> Sum:
+        return cls(Piece.of(work, work.current, index), Partials.of(work, WeightedSum, block), _tops(work))
+
+    def begin(self, row: Int) -> Any:
+        return self.partials.resume(row), self.tops.load(row, self.piece.work.sweeps_across).logit
+
+    def advance(self, state: Any, spots: tuple[Spot, ...]) -> Any:
+        total, top = state[0].total, state[1]
+        scaling = Scaling(top, top.full(vmath.rounder(F64)), None)  # the top's own term is exactly its weight
+        for spot in spots:
+            logits, weights = self.piece.read(spot, -math.inf)
+            exps = where(logits == math.inf, math.inf, scaling.exp(distance(logits, top, None), _TOLERANCE))
+            total = total.plus(where(logits == -math.inf, 0.0, weights * exps))
+        return WeightedSum(total), top
+
+    def end(self, state: Any, row: Int) -> None:
+        self.partials.suspend(row, state[0])
+
+
+def _keep_tops(work: Work, row: Int) -> None:
+    _tops(work).store(row, summarise(work, Top, row))
+
+
+def _finish(work: Work, row: Int) -> None:
+    total, top = summarise(work, WeightedSum, row).total, _tops(work).load(row).logit
+    rounded = total.value()
+    size, sign = abs(rounded), where(rounded > 0.0, 1.0, where(rounded < 0.0, -1.0, abs(rounded)))
+    is_subnormal = size < 2.0**-1000
+    boost = where(is_subnormal, 2.0**100, size.full(1.0))
+    log_size = vmath.log(size * boost, vmath.two_sum(total.high, total.low)[1] * sign * boost, _TOLERANCE)
+    result = top + (log_size - where(is_subnormal, float(100 * vmath.LN2), size.full(0.0)))
+    result = where(size == 0.0, -math.inf, where(size < math.inf, result, size))
+
+    views, spot = work.views(work.current), work.rows_from(row)
+    if work.has("sign"):
+        views["sign"].store(spot, sign)
+    views["logsumexp"].store(spot, result if work.has("sign") else where(sign < 0.0, math.nan, result))
+
+
+def exports(variant: Variant) -> dict[str, Any]:
+    def run_tile(call: Int, index: Int, workspace: Int) -> None:
+        work = Work(variant, _read, workspace)
+        work.open_tile(call, index)
+        pack(work)
+        sweep(work, FindTop)
+        for_rows(_keep_tops, work)
+        sweep(work, Sum)
+        for_rows(_finish, work)
+
+    return {"run_tile": run_tile}

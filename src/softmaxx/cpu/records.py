@@ -1,0 +1,83 @@
+"""What Python and the machine code both know: the layout of the memory they share, and kernel variants."""
+
+from collections.abc import Hashable
+from typing import Literal, NamedTuple
+
+WORD = 8
+WORKSPACE_BYTES = 5 << 19  # each thread's scratch memory; pages it never touches cost nothing
+HEADER_BYTES = 512  # the start of a workspace, where the tiles in hand are described
+TABLE_ROW_BYTES = 96  # the most that a table holds about one row
+KERNEL_TABLES = 2  # a kernel's own; one for each block follows
+RUN = 4  # vectors that a sweep handles at once
+MAX_OPERANDS = 12
+MAX_THREADS = 256
+MAILBOX_BYTES = 128  # two cache lines, which some processors fetch as a pair
+
+Direction = Literal["along", "across", "packed"]
+Access = Literal["adjacent", "repeated", "strided"]
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: str  # NumPy's code, with byte order, or "bfloat16"
+    access: Access  # how the lanes of one vector lie in memory
+    per_row: bool
+
+
+class Variant(NamedTuple):
+    """All that is fixed when a kernel is compiled."""
+
+    options: Hashable
+    compute: str
+    direction: Direction
+    stashes: bool  # a tile's exponentials fit in the workspace
+    operands: tuple[Operand, ...]
+
+
+class Plan(NamedTuple):
+    """The words that steer a call. After them come the dimensions, each a size and every operand's stride:
+    that of a tile's rows, that of a segment's columns, the other kept ones, the other reduced ones."""
+
+    run_tile: int
+    close: int
+    flushes_subnormals: int
+    releases_gil: int
+    tile_threads: int
+    block_threads: int
+    kept_dimensions: int
+    reduced_dimensions: int
+    tiles: int
+    tiles_per_slab: int
+    tile_rows: int
+    blocks: int
+    pieces: int
+    pieces_per_block: int
+    pieces_per_segment: int
+    piece_length: int
+    band: int
+    table_bytes: int
+    stash_offset: int
+    stash_columns: int
+    stash_bytes: int
+
+
+class Pool(NamedTuple):
+    """The head of the thread pool's memory. Worker k's mailbox lies k * MAILBOX_BYTES in."""
+
+    busy: int
+    workers: int
+    parallel_for: int
+    acquire_lock: int
+    release_lock: int
+    release_gil: int
+    acquire_gil: int
+    new_reference: int
+    none: int
+    held_lock: int
+
+
+class Mailbox(NamedTuple):
+    state: int
+    next_index: int
+    lock: int
+    workspace: int

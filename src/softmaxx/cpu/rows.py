@@ -1,0 +1,139 @@
+"""Turns any shape, axes and strides into tiles of rows, and shares them among threads."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from softmaxx.cpu.records import (
+    HEADER_BYTES,
+    KERNEL_TABLES,
+    RUN,
+    TABLE_ROW_BYTES,
+    WORKSPACE_BYTES,
+    Direction,
+    Plan,
+)
+
+LONGEST_PACKED_ROW = 48
+TILE_ELEMENTS = 8192
+PACKED_TILE_ELEMENTS = 2048
+WIDEST_TILE = 1024
+BLOCK_LENGTH = {"along": 8192, "across": 256, "packed": LONGEST_PACKED_ROW}
+MOST_BLOCKS = 64
+ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
+TABLES_BYTES = 1 << 20
+STASH_BYTES = 1 << 20
+assert HEADER_BYTES + TABLES_BYTES + STASH_BYTES < WORKSPACE_BYTES
+
+
+class Dimension(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # of each operand, in bytes
+
+
+class Layout(NamedTuple):
+    direction: Direction
+    kept: list[Dimension]  # the first numbers the rows of a tile
+    reduced: list[Dimension]  # the first numbers the columns of a segment
+
+
+def _ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return _ceil_div(number, multiple) * multiple
+
+
+def nearness(stride: int) -> float:
+    """Orders dimensions from the innermost. A broadcast one has no place in memory, so it goes last."""
+    return abs(stride) or math.inf
+
+
+def _merged(dimensions: Sequence[Dimension]) -> list[Dimension]:
+    """Innermost first by the first operand, with neighbours joined where every operand allows."""
+    merged: list[Dimension] = []
+    for size, strides in sorted(reversed(dimensions), key=lambda dimension: nearness(dimension.strides[0])):
+        if size == 1:
+            continue
+        if merged and strides == tuple(stride * merged[-1].size for stride in merged[-1].strides):
+            merged[-1] = Dimension(size * merged[-1].size, merged[-1].strides)
+        else:
+            merged.append(Dimension(size, strides))
+    return merged
+
+
+def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:
+    dimensions = [Dimension(size, tuple(each[axis] for each in strides)) for axis, size in enumerate(shape)]
+    kept = _merged([dimension for axis, dimension in enumerate(dimensions) if axis not in axes])
+    reduced = _merged([dimensions[axis] for axis in sorted(axes)])
+    single = Dimension(1, (0,) * len(strides))
+    if kept and (not reduced or (reduced[0].strides[0] and nearness(kept[0].strides[0]) < abs(reduced[0].strides[0]))):
+        return Layout("across", kept, reduced or [single])
+    if len(kept) > 1 and kept[0].size < 16:  # too few to fill a tile
+        kept.sort(key=lambda dimension: -dimension.size)
+    reduced = reduced or [single]
+    is_short = len(reduced) == 1 and reduced[0].size <= LONGEST_PACKED_ROW
+    return Layout("packed" if is_short else "along", kept or [single], reduced)
+
+
+def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan:
+    """The plan's sizes. What decides the order of a row's sum must depend on that row's layout alone."""
+    direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
+    slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
+    length = columns * segments
+    elements = slabs * rows * length
+    threads = max(1, min(most_threads, elements // ELEMENTS_PER_THREAD))
+
+    block_length = max(BLOCK_LENGTH[direction], _ceil_div(length, MOST_BLOCKS))
+    pieces_per_segment = _ceil_div(columns, block_length)
+    granule = lanes if direction == "packed" else RUN if direction == "across" else RUN * lanes
+    piece_length = _round_up(_ceil_div(columns, pieces_per_segment), granule)
+    pieces_per_segment = _ceil_div(columns, piece_length)
+    pieces = segments * pieces_per_segment
+    pieces_per_block = _ceil_div(pieces, min(MOST_BLOCKS, _ceil_div(length, block_length)))
+    blocks = _ceil_div(pieces, pieces_per_block)
+    stash_columns = pieces * piece_length
+
+    if direction == "along":
+        tile_rows = max(1, TILE_ELEMENTS // length)
+    elif direction == "packed":
+        tile_rows = _round_up(PACKED_TILE_ELEMENTS // piece_length, lanes)
+    else:
+        tile_rows = WIDEST_TILE
+        if blocks < threads:  # only tiles can occupy the threads
+            tile_rows = min(tile_rows, _round_up(_ceil_div(rows, _ceil_div(threads, slabs)), lanes))
+    tile_rows = min(rows, tile_rows, TABLES_BYTES // (TABLE_ROW_BYTES * (KERNEL_TABLES + blocks)) // lanes * lanes)
+    tiles_per_slab = _ceil_div(rows, tile_rows)
+    tiles = slabs * tiles_per_slab
+
+    def rounds(tasks: int) -> float:
+        return _ceil_div(tasks, threads) / tasks
+
+    shares_blocks = rounds(blocks) < 0.8 * rounds(tiles)
+    table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
+    stashed_rows = tile_rows if direction == "along" else _round_up(tile_rows, lanes)
+    stash_bytes = stashed_rows * stash_columns * itemsize
+    return Plan(
+        run_tile=0,
+        close=0,
+        flushes_subnormals=0,
+        releases_gil=elements > 4096,
+        tile_threads=1 if shares_blocks else min(threads, tiles),
+        block_threads=min(threads, blocks) if shares_blocks else 1,
+        kept_dimensions=len(layout.kept) - 1,
+        reduced_dimensions=len(layout.reduced) - 1,
+        tiles=tiles,
+        tiles_per_slab=tiles_per_slab,
+        tile_rows=tile_rows,
+        blocks=blocks,
+        pieces=pieces,
+        pieces_per_block=pieces_per_block,
+        pieces_per_segment=pieces_per_segment,
+        piece_length=piece_length,
+        band=2 * RUN if direction == "across" and tile_rows > lanes else piece_length,
+        table_bytes=table_bytes,
+        stash_offset=HEADER_BYTES + (KERNEL_TABLES + blocks) * table_bytes,
+        stash_columns=stash_columns,
+        stash_bytes=stash_bytes if stash_bytes <= STASH_BYTES else 0,
+    )

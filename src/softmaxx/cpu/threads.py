@@ -1,0 +1,143 @@
+"""The worker threads and their count. No other file starts a thread."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from softmaxx.cpu import jit
+from softmaxx.cpu.records import MAILBOX_BYTES, MAX_THREADS, WORD, WORKSPACE_BYTES, Mailbox, Pool
+
+_BUSY, _WORKERS = Pool._fields.index("busy"), Pool._fields.index("workers")
+_METH_FASTCALL = 0x80
+
+# PyDLL holds the GIL through each call; a private one keeps our argument types from other users of ctypes.
+_python = ctypes.PyDLL(ctypes.pythonapi._name, handle=ctypes.pythonapi._handle)
+_python.PyThread_allocate_lock.restype = ctypes.c_void_p
+_python.PyCFunction_NewEx.restype = ctypes.py_object
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    raw = np.zeros(size + MAILBOX_BYTES, np.uint8)
+    return raw[-raw.ctypes.data % MAILBOX_BYTES :][:size].view(np.int64)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.workspace = _aligned_zeros(WORKSPACE_BYTES)
+
+
+scratch = _Scratch()
+_pool = _aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, MAILBOX_BYTES // WORD)
+_workers: list[threading.Thread] = []
+_lock = threading.RLock()
+_chosen_count: int | None = None
+
+
+def _cpu_quota() -> float:
+    """The container's limit in CPUs, under cgroups version 2 or 1."""
+    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(word) for name in files for word in Path("/sys/fs/cgroup", name).read_text().split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf
+
+
+def _default_count() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    wanted = int(requested) if requested.isdecimal() and int(requested) else cpus
+    return math.ceil(min(cpus, wanted, _cpu_quota(), MAX_THREADS))
+
+
+count = _default_count()
+
+
+def set_count(threads: int) -> None:
+    global count, _chosen_count
+    count = _chosen_count = threads
+
+
+def _held_lock() -> int:
+    lock = _python.PyThread_allocate_lock()
+    _python.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
+    return lock
+
+
+def _address(function: Callable[..., object]) -> int:
+    return ctypes.c_void_p.from_buffer(function).value or 0  # type: ignore[arg-type]
+
+
+@functools.cache
+def launcher() -> Callable[..., None]:
+    """`launch(plan, workspace, *arrays)`, as a builtin: ctypes alone would take longer than a small softmax."""
+    address_of = jit.load("pool")
+    header = Pool(
+        busy=0,
+        workers=0,
+        parallel_for=address_of("parallel_for"),
+        acquire_lock=_address(_python.PyThread_acquire_lock_timed),
+        release_lock=_address(_python.PyThread_release_lock),
+        release_gil=_address(_python.PyEval_SaveThread),
+        acquire_gil=_address(_python.PyEval_RestoreThread),
+        new_reference=_address(_python.Py_NewRef),
+        none=id(None),
+        held_lock=_held_lock(),
+    )
+    _pool[0, _WORKERS + 1 : len(header)] = header[_WORKERS + 1 :]  # another thread may be using the first two
+    name = ctypes.create_string_buffer(b"launch")
+    method = (ctypes.c_int64 * 4)(ctypes.addressof(name), address_of("launch"), _METH_FASTCALL, 0)
+    return _python.PyCFunction_NewEx(method, ctypes.py_object(_pool), ctypes.py_object((name, method)))
+
+
+def start_workers(threads: int) -> None:
+    """Have enough workers for a call on this many threads, the caller's included."""
+    if len(_workers) >= threads - 1:
+        return
+    serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("pool")("serve"))
+
+    def work(member: int, workspace: np.ndarray) -> None:  # the argument keeps the workspace alive
+        serve(_pool.ctypes.data, member)
+
+    with _lock, contextlib.suppress(RuntimeError):  # if no thread can start, those there are do the work
+        for member in range(len(_workers) + 1, threads):
+            workspace = _aligned_zeros(WORKSPACE_BYTES)
+            lock = int(_pool[member, Mailbox._fields.index("lock")]) or _held_lock()
+            _pool[member, : len(Mailbox._fields)] = Mailbox(0, 0, lock, workspace.ctypes.data)
+            worker = threading.Thread(target=work, args=(member, workspace), name=f"softmaxx-{member}", daemon=True)
+            worker.start()
+            _workers.append(worker)
+            _pool[0, _WORKERS] = member
+
+
+@atexit.register
+def _stop_workers() -> None:
+    with _lock:
+        if _workers:
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.load("pool")("dismiss"))(_pool.ctypes.data)
+        while _workers:
+            _workers.pop().join()
+
+
+def _before_fork() -> None:
+    """Fork with no threads of ours: the child inherits nothing half done, and Python has no cause to warn."""
+    _lock.acquire()
+    _stop_workers()
+
+
+def _after_fork_in_child() -> None:
+    global count
+    _pool[0, _BUSY] = 0
+    count = _chosen_count or _default_count()
+    _lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
