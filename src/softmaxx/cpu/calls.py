@@ -1,6 +1,5 @@
 """Binds a kernel to a layout, once, so that each call with that layout costs next to nothing."""
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -23,16 +22,6 @@ class Argument(NamedTuple):
     per_row: bool
 
 
-class BoundKernel(NamedTuple):
-    launch: Callable[..., None]  # launch(workspace, *arrays), in the order of the arguments
-    threads: int
-
-    def run(self, *arrays: np.ndarray) -> None:
-        if self.threads > 1:
-            threads.start_workers(self.threads)
-        self.launch(threads.scratch.workspace, *arrays)
-
-
 def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
     lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
     stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
@@ -43,12 +32,14 @@ def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
 
 def bind(
     kernel: Kernel, compute: np.dtype, shape: Sequence[int], axes: Sequence[int], arguments: Sequence[Argument]
-) -> BoundKernel:
-    """The first argument's strides decide the order of work. No dimension may be empty."""
+) -> Callable[..., None]:
+    """A function of the arguments' arrays. The first argument's strides decide the order of work. No dimension may be empty."""
     layout = rows.arrange(shape, axes, [argument.strides for argument in arguments])
     plan = rows.divide(layout, isa.current().vector_bytes // compute.itemsize, compute.itemsize, threads.count)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
-    address_of = jit.load(kernel.program, Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands))
+    address_of = jit.load(
+        kernel.program, Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands)
+    )
     has_bfloat16 = any(operand.dtype == "bfloat16" for operand in operands)  # its subnormals are float32's
     plan = plan._replace(
         run_tile=address_of("run_tile"),
@@ -57,4 +48,11 @@ def bind(
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
     words = np.array([*plan, *(word for size, strides in dimensions for word in (size, *strides))], np.int64)
-    return BoundKernel(functools.partial(threads.launcher(), words), max(plan.tile_threads, plan.block_threads))
+    launch, scratch, members = threads.launcher(), threads.scratch, max(plan.tile_threads, plan.block_threads)
+
+    def run(*arrays: np.ndarray) -> None:
+        if members > 1:
+            threads.start_workers(members)
+        launch(words, scratch.workspace, *arrays)
+
+    return run

@@ -193,7 +193,9 @@ def _trace(body: Callable[..., Any], kinds: tuple[types.Type, ...]) -> tuple[str
     """Run `body` into a function of its own. Returns its name and the type of the result it stores."""
     if (body, kinds) not in _unit.functions:
         parameters = [_POINTER, *map(cpu_target.target_context.get_value_type, kinds)]
-        function = ir.Function(_unit.module, ir.FunctionType(ir.VoidType(), parameters), f"traced.{next(_unit.numbers)}")
+        function = ir.Function(
+            _unit.module, ir.FunctionType(ir.VoidType(), parameters), f"traced.{next(_unit.numbers)}"
+        )
         function.attributes.add("alwaysinline")
         with _inside(function) as builder:
             returns, value = _pack(body(*map(_unpack, kinds, function.args[1:])))
@@ -237,9 +239,11 @@ def _is_method(box: Box, name: str) -> bool:
 class _BoxAttributes(AttributeTemplate):
     key = Box
 
-    def generic_resolve(self, box: Box, name: str) -> types.Type:
+    def generic_resolve(self, box: Box, name: str) -> types.Type | None:
+        if name.startswith("__"):
+            return None
         if _is_method(box, name):
-            return Box(trees.Branch(_Method, (trees.Static(str, name), box.shape)))
+            return Box(trees.Branch(_Method, (trees.Static(name, str), box.shape)))
         return _trace(_getter(name), (box,))[1]
 
 
@@ -250,7 +254,7 @@ def _lower_attribute(context: Any, builder: ir.IRBuilder, box: Box, value: Any, 
 
 @typeof_impl.register(_Traced)
 def _type_of_traced(function: _Traced, context: Any) -> Box:
-    return Box(trees.Static(_Traced, function))
+    return Box(trees.Static(function, _Traced))
 
 
 @lower_constant(Box)

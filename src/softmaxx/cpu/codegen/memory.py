@@ -106,7 +106,9 @@ def atomic_add(address: Int, amount: Int) -> Int:
 
 @traced
 def compare_and_swap(address: Int, expected: Int, value: Int) -> Flag:
-    outcome = emit.builder.cmpxchg(_pointer(address, llvm_type(I64)), as_value(expected).ir, as_value(value).ir, "seq_cst")
+    outcome = emit.builder.cmpxchg(
+        _pointer(address, llvm_type(I64)), as_value(expected).ir, as_value(value).ir, "seq_cst"
+    )
     return Value(emit.builder.extract_value(outcome, 1), simd.BOOL)
 
 

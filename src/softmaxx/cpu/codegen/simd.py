@@ -31,7 +31,9 @@ emit = Emitter()
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 0) -> ir.Type:
-    element = _FLOAT_TYPES[dtype.itemsize] if dtype.kind == "f" else ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    element = (
+        _FLOAT_TYPES[dtype.itemsize] if dtype.kind == "f" else ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
+    )
     return ir.VectorType(element, lanes) if lanes else element
 
 

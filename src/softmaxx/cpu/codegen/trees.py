@@ -24,8 +24,8 @@ class Branch(NamedTuple):
 class Static(NamedTuple):
     """Anything else: known when compiling, and absent when running."""
 
-    kind: type  # tells True from 1
     content: Hashable
+    kind: type  # tells True from 1
 
 
 Shape = Leaf | Branch | Static
@@ -39,7 +39,7 @@ def flatten(tree: Any) -> tuple[Shape, list[Value]]:
     elif dataclasses.is_dataclass(type(tree)):
         parts = [flatten(getattr(tree, field.name)) for field in dataclasses.fields(tree)]
     else:
-        return Static(type(tree), tree), []
+        return Static(tree, type(tree)), []
     return Branch(type(tree), tuple(shape for shape, _ in parts)), [leaf for _, leaves in parts for leaf in leaves]
 
 

@@ -93,8 +93,10 @@ def _run_shares(loop: Record, workspace: Int, pool: Record, member: Int) -> None
     for turn in range(members):
         owner = (member + turn) % members
         counter, stop = _next_index(pool, owner), loop.indices * (owner + 1) // members
-        while atomic_load(counter) < stop and (index := atomic_add(counter, 1)) < stop:
-            call_c(loop.body, loop.context, index, workspace)
+        while atomic_load(counter) < stop:
+            index = atomic_add(counter, 1)
+            if index < stop:
+                call_c(loop.body, loop.context, index, workspace)
     if loop.close:
         call_c(loop.close, workspace)
 
@@ -139,7 +141,10 @@ def _parallel_for(pool: Record, loop: Record, workspace: Int) -> None:
 @compiled
 def _serve(pool: Record, member: Int) -> None:
     mailbox, spins = _mailbox(pool, member), 0
-    while (state := atomic_load(mailbox.address)) != DISMISSED:
+    while True:
+        state = atomic_load(mailbox.address)
+        if state == DISMISSED:
+            return
         if state != IDLE:
             if compare_and_swap(mailbox.address, state, RUNNING):
                 _in_float_mode(_loop_at(state), _run_shares, mailbox.workspace, pool, member)

@@ -77,7 +77,9 @@ def _example_scaling(work: Work) -> Scaling:
 
 
 def _distances(logits: list[Value], origin: Value, scaling: Scaling, is_extreme: Flag, usual: list[Value]) -> Any:
-    return simd.choose(~is_extreme, lambda: usual, lambda: [distance(each, origin, scaling.tempering) for each in logits])
+    return simd.choose(
+        ~is_extreme, lambda: usual, lambda: [distance(each, origin, scaling.tempering) for each in logits]
+    )
 
 
 def _exps(work: Work, logits: list[Value], scaling: Scaling, is_extreme: Flag) -> list[Value]:

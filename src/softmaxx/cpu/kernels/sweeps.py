@@ -72,7 +72,9 @@ class Piece:
 
     def single(self, row: Int, column: Int) -> tuple[Spot, ...]:
         across = self.work.sweeps_across
-        return (Spot(row, column, minimum(self.work.lanes, self.rows - row if across else self.length - column), across),)
+        return (
+            Spot(row, column, minimum(self.work.lanes, self.rows - row if across else self.length - column), across),
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -206,7 +206,14 @@ class Work:
         rows, columns, across = self.dimension(0), self.dimension(1), self.variant.direction == "across"
         return Views(
             tuple(
-                View(operand, self.lanes, load(tile.after(i)), rows.stride(i), columns.stride(i), across or operand.per_row)
+                View(
+                    operand,
+                    self.lanes,
+                    load(tile.after(i)),
+                    rows.stride(i),
+                    columns.stride(i),
+                    across or operand.per_row,
+                )
                 for i, operand in enumerate(self.variant.operands)
             )
         )

@@ -1,0 +1,3 @@
+from softmaxx.cli import main
+
+main()

@@ -1,0 +1,150 @@
+"""Checks the shapes and types of a call, and decides where its results go. Done once for each layout."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from softmaxx.cpu import calls, rows
+from softmaxx.frameworks import Axis, Op
+from softmaxx.frameworks.numpy_inputs import check_real, float_type
+
+Shape = tuple[int, ...]
+Description = tuple[str, Shape, Shape, np.dtype]  # an array's name, shape, strides and type
+
+
+class Prepared(NamedTuple):
+    run: Callable[..., None]  # of the inputs, then the results
+    allocators: tuple[Callable[[], np.ndarray], ...]  # one for each result
+    writes_to_out: bool  # False if the caller's `out` must be filled by a copy
+
+
+@functools.lru_cache(maxsize=4096)
+def prepare(
+    op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, thread_count: int, *arrays: Description
+) -> Prepared:
+    """`arrays` are the inputs, then any "out". `thread_count` is here for the cache to see."""
+    inputs = [array for array in arrays if array[0] != "out"]
+    shape = _common_shape(op, inputs)
+    axes = _axes(axis, shape)
+    arguments = [_argument(op, array, shape, axes) for array in inputs]
+    dtype = float_type(arguments[0].dtype) if dtype is None else dtype
+    is_wide = op.computes_in_float64 or dtype.itemsize == 8 or float_type(arguments[0].dtype).itemsize == 8
+
+    order = sorted(reversed(range(len(shape))), key=lambda i: rows.nearness(arguments[0].strides[i]))
+    allocators = []
+    if op.writes_elements:
+        if any(shape[i] == 0 for i in axes):
+            raise ValueError(f"x has shape {shape}, so its rows along axis={axis} are empty; a row needs an entry")
+        strides = _dense_strides(shape, order, dtype)
+        arguments.append(calls.Argument("out", dtype, strides, False))
+        allocators.append(_allocator(shape, dtype, strides))
+    for name, _ in op.row_results:
+        row_shape = tuple(1 if i in axes else size for i, size in enumerate(shape))
+        strides = tuple(0 if i in axes else stride for i, stride in enumerate(_dense_strides(row_shape, order, dtype)))
+        arguments.append(calls.Argument(name, dtype, strides, True))
+        shown = [i for i in range(len(shape)) if keepdims or i not in axes]
+        allocators.append(_allocator(tuple(row_shape[i] for i in shown), dtype, tuple(strides[i] for i in shown)))
+
+    writes_to_out = len(arrays) > len(inputs)
+    if writes_to_out:
+        _, out_shape, out_strides, out_dtype = arrays[-1]
+        _check_out(out_shape, out_strides, out_dtype, shape, dtype)
+        with_out = [
+            calls.Argument("out", out_dtype, out_strides, False) if each.name == "out" else each for each in arguments
+        ]
+        writes_to_out = _segment_sizes(shape, axes, with_out) == _segment_sizes(shape, axes, arguments)
+        arguments = with_out if writes_to_out else arguments
+    if 0 in shape:
+        return Prepared(functools.partial(_fill_empty_rows, op), tuple(allocators), writes_to_out)
+    compute = np.dtype(np.float64 if is_wide else np.float32)
+    return Prepared(calls.bind(op.kernel, compute, shape, axes, arguments), tuple(allocators), writes_to_out)
+
+
+def _fill_empty_rows(op: Op, *arrays: np.ndarray) -> None:
+    for (_, value), result in zip(reversed(op.row_results), reversed(arrays), strict=False):
+        result.fill(value)
+
+
+def _segment_sizes(shape: Shape, axes: Shape, arguments: Sequence[calls.Argument]) -> list[int]:
+    """These fix the order of a row's sum, which `out` must not change."""
+    return [size for size, _ in rows.arrange(shape, axes, [each.strides for each in arguments]).reduced]
+
+
+def _common_shape(op: Op, inputs: Sequence[Description]) -> Shape:
+    common = inputs[0][1]
+    for name, shape, _, _ in inputs:
+        if name in op.widening_inputs:
+            try:
+                common = np.broadcast_shapes(common, shape)
+            except ValueError:
+                raise ValueError(f"{name} has shape {shape}, which does not broadcast with x's {common}") from None
+    return common
+
+
+def _axes(axis: Axis, shape: Shape) -> Shape:
+    if axis is None or (not shape and axis in (0, -1)):  # a scalar is a row of one
+        return tuple(range(len(shape)))
+    return normalize_axis_tuple(axis, len(shape), "axis")
+
+
+def _argument(op: Op, array: Description, common: Shape, axes: Shape) -> calls.Argument:
+    name, shape, strides, dtype = array
+    check_real(name, dtype)
+    if name == "where" and dtype != np.bool_:
+        raise TypeError(f"where has dtype {dtype}; pass booleans, such as `where=mask != 0`, or add it as `bias`")
+    if name in op.row_inputs and shape:
+        without = tuple(size for i, size in enumerate(common) if i not in axes)
+        with_ones = tuple(1 if i in axes else size for i, size in enumerate(common))
+        if shape == without:
+            remaining = iter(strides)
+            shape, strides = with_ones, tuple(0 if i in axes else next(remaining) for i in range(len(common)))
+        elif len(shape) != len(common) or any(
+            size not in (1, full) for size, full in zip(shape, with_ones, strict=True)
+        ):
+            raise ValueError(
+                f"{name} has shape {shape}; pass a scalar, or one per row in shape {without} or {with_ones}"
+            )
+    missing = len(common) - len(shape)
+    if missing < 0 or any(size not in (1, full) for size, full in zip(shape, common[missing:], strict=True)):
+        raise ValueError(f"{name} has shape {shape}, which does not broadcast to x's {common}")
+    broadcast = (0,) * missing + tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return calls.Argument(name, dtype, broadcast, name in op.row_inputs)
+
+
+def _dense_strides(shape: Shape, innermost_first: Sequence[int], dtype: np.dtype) -> Shape:
+    strides, step = [0] * len(shape), dtype.itemsize
+    for axis in innermost_first:
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def _allocator(shape: Shape, dtype: np.dtype, strides: Shape) -> Callable[[], np.ndarray]:
+    spanning = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if 0 in shape or spanning == sorted(spanning, reverse=True):
+        return functools.partial(np.empty, shape, dtype)
+    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+
+
+def _check_out(shape: Shape, strides: Shape, dtype: np.dtype, wanted_shape: Shape, wanted_dtype: np.dtype) -> None:
+    if shape != wanted_shape:
+        raise ValueError(f"out has shape {shape}; it needs the result's, {wanted_shape}")
+    if dtype.name != wanted_dtype.name:
+        raise TypeError(f"out has dtype {dtype}; it needs the result's, {wanted_dtype}, which `dtype=` can change")
+    if 0 not in shape and _overlaps_itself(shape, strides, dtype.itemsize):
+        raise ValueError(f"out has strides {strides}, so its entries share memory; pass a fresh array")
+
+
+def _overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    dimensions = sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1)
+    extent, nested = itemsize, True
+    for stride, size in dimensions:
+        nested &= stride >= extent
+        extent += stride * (size - 1)
+    if nested or extent < itemsize * math.prod(shape):
+        return not nested
+    offsets = functools.reduce(np.add.outer, (stride * np.arange(size) for stride, size in dimensions))
+    return bool((np.diff(np.sort(offsets, axis=None)) < itemsize).any())

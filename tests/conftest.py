@@ -1,0 +1,36 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import softmaxx as smx
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def restore_threads():
+    before = smx.get_num_threads()
+    yield
+    smx.set_num_threads(before)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Run a script in a fresh interpreter, with warnings as errors, and return what it printed."""
+
+    def run(source, **environment):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        command = [sys.executable, "-W", "error::RuntimeWarning", script]
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=200)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run

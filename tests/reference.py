@@ -1,0 +1,63 @@
+"""Independent answers, in a wider type than the one under test, and errors in ULP."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = [np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16), BFLOAT16]
+
+
+def widen(x):
+    x = np.asarray(x)
+    if x.dtype.itemsize < 8:
+        return x.astype(np.float64)
+    if np.finfo(np.longdouble).nmant < 63:
+        pytest.skip("no type here is wider than float64")
+    return x.astype(np.longdouble)
+
+
+def _shifted(x, axis, temperature):
+    """(x - top) / temperature, the log of the sum of its exponentials, and top / temperature."""
+    x = widen(x)
+    top = x.max(axis, keepdims=True)
+    shifted = (x - top) / temperature
+    ties = (shifted == 0).sum(axis, keepdims=True)
+    rest = np.where(shifted == 0, 0, np.exp(shifted)).sum(axis, keepdims=True)
+    return shifted, np.log1p(rest + (ties - 1)), top / temperature
+
+
+def log_softmax(x, axis=-1, temperature=1.0):
+    shifted, log_sum, _ = _shifted(x, axis, temperature)
+    return shifted - log_sum
+
+
+def softmax(x, axis=-1, temperature=1.0):
+    shifted, log_sum, _ = _shifted(x, axis, temperature)
+    return np.exp(shifted) / np.exp(log_sum)
+
+
+def logsumexp(x, axis=None, temperature=1.0):
+    _, log_sum, top = _shifted(x, axis, temperature)
+    return np.squeeze(top + log_sum, axis)
+
+
+def ulp_error(result, exact, scale=None):
+    """The worst error, in ULP at `scale` (by default the exact value). Float32 and float64 may flush subnormals."""
+    info, exact = ml_dtypes.finfo(result.dtype), np.asarray(exact)
+    result = np.asarray(result).astype(np.float64).astype(exact.dtype)
+    size = np.maximum(abs(exact if scale is None else scale), float(info.tiny))
+    with np.errstate(invalid="ignore", over="ignore"):
+        unit = np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1 - info.nmant)
+        if info.bits > 16:
+            unit = np.where(size <= float(info.tiny), size, unit)
+        overflowed = (abs(exact) > float(info.max)) & (result == np.sign(exact) * np.inf)
+        return float(np.where((result == exact) | overflowed, 0, abs(result - exact) / unit).max())
+
+
+def bound(dtype):
+    return 8 if np.dtype(dtype).itemsize > 2 else 1
+
+
+def logits(shape, dtype=np.float32, spread=3.0, offset=0.0, seed=0):
+    return (np.random.default_rng(seed).standard_normal(shape) * spread + offset).astype(dtype)
