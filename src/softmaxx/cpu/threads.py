@@ -41,20 +41,27 @@ _lock = threading.RLock()
 _chosen_count: int | None = None
 
 
-def _cpu_quota() -> float:
-    """The container's limit in CPUs, under cgroups version 2 or 1."""
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = (int(word) for name in files for word in Path("/sys/fs/cgroup", name).read_text().split())
-            return quota / period if quota > 0 else math.inf
-    return math.inf
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The tightest limit, in CPUs, of this process's control groups and their parents (version 2 or 1)."""
+    groups, quotas = {Path()}, [math.inf]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            own = Path(line.partition(":/")[2])
+            groups |= {own, *own.parents}
+    for group in groups:
+        for files in [group / "cpu.max"], [Path("cpu", group, f"cpu.cfs_{part}_us") for part in ("quota", "period")]:
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                words = " ".join((root / "sys/fs/cgroup" / name).read_text() for name in files).split()
+                quota, period = map(int, words)
+                quotas.append(quota / period)
+    return min(quota for quota in quotas if quota > 0)
 
 
 def _default_count() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     requested = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     wanted = int(requested) if requested.isdecimal() and int(requested) else cpus
-    return math.ceil(min(cpus, wanted, _cpu_quota(), MAX_THREADS))
+    return math.ceil(min(cpus, wanted, cpu_quota(), MAX_THREADS))
 
 
 count = _default_count()

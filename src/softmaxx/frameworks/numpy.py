@@ -42,12 +42,14 @@ def apply(
         descriptions.append(("out", out.shape, out.strides, out.dtype))
 
     run, allocators, writes_to_out = prepare(op, axis, dtype, keepdims, threads.count, *descriptions)
-    if writes_to_out and not any(_is_clobbered(array, out) for array in inputs.values()):
-        results = [out, *[allocate() for allocate in allocators[1:]]]
-    else:
+    if out is None:
         results = [allocate() for allocate in allocators]
-    run(*inputs.values(), *results)
-    if out is not None and results[0] is not out:
+        run(*inputs.values(), *results)
+    elif writes_to_out and not any(_is_clobbered(array, out) for array in inputs.values()):
+        results = [out, *[allocate() for allocate in allocators[1:]]]
+        run(*inputs.values(), *results)
+    else:
+        results = apply(op, x, others, axis, dtype, None, keepdims)
         out[...], results[0] = results[0], out
     return [result if result.ndim or result is out else result[()] for result in results]
 

@@ -19,7 +19,7 @@ Description = tuple[str, Shape, Shape, np.dtype]  # an array's name, shape, stri
 class Prepared(NamedTuple):
     run: Callable[..., None]  # of the inputs, then the results
     allocators: tuple[Callable[[], np.ndarray], ...]  # one for each result
-    writes_to_out: bool  # False if the caller's `out` must be filled by a copy
+    writes_to_out: bool  # False if `run` is of no use, and the caller's `out` must be filled by a copy
 
 
 @functools.lru_cache(maxsize=4096)
