@@ -29,7 +29,7 @@ def run_python(tmp_path):
         script = tmp_path / "script.py"
         script.write_text(textwrap.dedent(source))
         command = [sys.executable, "-W", "error::RuntimeWarning", script]
-        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=200)
+        done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=100)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 

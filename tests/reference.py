@@ -1,8 +1,9 @@
 """Independent answers, in a wider type than the one under test, and errors in ULP."""
 
+import unittest
+
 import ml_dtypes
 import numpy as np
-import pytest
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.float16), BFLOAT16]
@@ -13,7 +14,7 @@ def widen(x):
     if x.dtype.itemsize < 8:
         return x.astype(np.float64)
     if np.finfo(np.longdouble).nmant < 63:
-        pytest.skip("no type here is wider than float64")
+        raise unittest.SkipTest("no type here is wider than float64")
     return x.astype(np.longdouble)
 
 

@@ -101,7 +101,8 @@ def test_child_processes(run_python, method, parent_runs):
             torch.softmax(torch.ones(300, 1000), -1)
 
         if __name__ == "__main__":
-            {parent_runs} multiprocessing.set_start_method("{method}")
+            {parent_runs}
+            multiprocessing.set_start_method("{method}")
             with multiprocessing.Pool(1) as pool:
                 print(pool.apply(ours), ours())
     """)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from softmaxx.cpu import isa, jit, rows, threads
+from softmaxx.cpu import jit, rows, threads
 from softmaxx.cpu.records import Access, Operand, Variant
 
 
@@ -33,9 +33,9 @@ def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
 def bind(
     kernel: Kernel, compute: np.dtype, shape: Sequence[int], axes: Sequence[int], arguments: Sequence[Argument]
 ) -> Callable[..., None]:
-    """A function of the arguments' arrays. The first argument's strides decide the order of work. No dimension may be empty."""
+    """A function of the arguments' arrays. The first one's strides set the order of work. None may be empty."""
     layout = rows.arrange(shape, axes, [argument.strides for argument in arguments])
-    plan = rows.divide(layout, isa.current().vector_bytes // compute.itemsize, compute.itemsize, threads.count)
+    plan = rows.divide(layout, jit.vector_bytes() // compute.itemsize, compute.itemsize, threads.count)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     address_of = jit.load(
         kernel.program, Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands)

@@ -5,6 +5,7 @@ import functools
 import gzip
 import hashlib
 import importlib
+import logging  # noqa: F401 (its fork hook must run after ours, since the compiler logs)
 import os
 import tempfile
 import threading
@@ -18,7 +19,7 @@ import platformdirs
 
 from softmaxx.cpu import isa
 
-# Held across a fork, or a child could inherit a compiler that is stuck half way.
+# Guards every use of LLVM. Held across a fork, or a child could inherit a compiler that is stuck half way.
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -26,6 +27,11 @@ if hasattr(os, "register_at_fork"):
 
 def cache_directory() -> Path:
     return Path(os.environ.get("SOFTMAXX_CACHE_DIR") or platformdirs.user_cache_dir("softmaxx"))
+
+
+def vector_bytes() -> int:
+    with _lock:
+        return isa.current().vector_bytes
 
 
 def target_machine(target: isa.InstructionSet) -> llvm.TargetMachine:
@@ -59,7 +65,13 @@ def load(program: str, variant: Hashable = None) -> Callable[[str], int]:
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         engine.close = lambda: None  # never unmapped: a daemon thread may be in the code while Python exits
-        return engine.get_function_address
+
+    @functools.cache
+    def address_of(name: str) -> int:
+        with _lock:
+            return engine.get_function_address(name)
+
+    return address_of
 
 
 @functools.cache

@@ -126,7 +126,7 @@ def _allocator(shape: Shape, dtype: np.dtype, strides: Shape) -> Callable[[], np
     spanning = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
     if 0 in shape or spanning == sorted(spanning, reverse=True):
         return functools.partial(np.empty, shape, dtype)
-    return functools.partial(np.ndarray, shape, dtype, None, 0, strides)
+    return lambda: np.ndarray(shape, dtype, strides=strides)
 
 
 def _check_out(shape: Shape, strides: Shape, dtype: np.dtype, wanted_shape: Shape, wanted_dtype: np.dtype) -> None:

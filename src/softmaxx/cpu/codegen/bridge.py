@@ -25,7 +25,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 from softmaxx.cpu.codegen import trees
-from softmaxx.cpu.codegen.simd import BOOL, I64, Value, as_value, call, emit, llvm_type
+from softmaxx.cpu.codegen.simd import BOOL, I64, Int, Value, as_value, call, emit, llvm_type
 from softmaxx.cpu.isa import InstructionSet
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -88,7 +88,7 @@ def _compile(function: Callable[..., Any], kinds: Sequence[types.Type]) -> Any:
     return compiler.compile_extra(cpu_target.typing_context, context, function, kinds, None, flags, {}, library=library)
 
 
-def address_of(function: Callable[..., Any], *static: Any, words: int) -> Value:
+def address_of(function: Callable[..., Any], *static: Any, words: int) -> Int:
     """A C function pointer that takes `words` integers and returns one: `function(*static, *integers)`."""
     if (function, static) not in _unit.functions:
         name = f"task.{next(_unit.numbers)}"

@@ -52,7 +52,10 @@ def store(address: Int, value: Int, count: Int = None) -> None:
         name = f"llvm.masked.store.{simd.type_suffix(value.dtype, value.lanes)}.p0"
         call(name, ir.VoidType(), value.ir, pointer, _ANY_ALIGNMENT, first_lanes(count, value.lanes).ir)
 
-    return masked() if _masks_are_free() else simd.choose(count == value.lanes, lambda: store(address, value), masked)
+    if _masks_are_free():
+        masked()
+    else:
+        simd.choose(count == value.lanes, lambda: store(address, value), masked)
 
 
 def _lane_address(address: Int, stride: Int, lane: int, count: Int) -> Value:

@@ -1,0 +1,160 @@
+"""What is timed: suites of cases, and their inputs."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
+import numpy as np
+
+from tests.reference import logits
+
+
+class Case(NamedTuple):
+    function: str
+    shape: tuple
+    axis: int = -1
+    data: str = ""  # a key of DATA
+    option: str = ""  # a key of OPTIONS
+    dtype: str = "float32"
+
+    @property
+    def label(self):
+        axis = f"axis {self.axis}" if self.axis != -1 else ""
+        return ", ".join(filter(None, [" x ".join(map(str, self.shape)), axis, self.data, self.option]))
+
+    def inputs(self):
+        x = DATA[self.data](self.shape, np.dtype(self.dtype))
+        return x, OPTIONS[self.option](x)
+
+
+@functools.cache
+def _model_logits_file():
+    import platformdirs
+
+    path = platformdirs.user_cache_path("softmaxx-benchmarks", ensure_exists=True) / "distilgpt2.npy"
+    if not path.exists():
+        from examples.next_token import model_logits
+
+        np.save(path, model_logits((Path(__file__).parents[1] / "LICENSE").read_text() * 2)[0][:256])
+    return path
+
+
+def _left_padded(shape, dtype):
+    x = logits(shape, dtype)
+    x[np.arange(shape[1]) < np.random.default_rng(1).integers(1, shape[1] // 2, (shape[0], 1))] = -np.inf
+    return x
+
+
+DATA = {
+    "": logits,
+    "GPT-2 logits": lambda shape, dtype: np.load(_model_logits_file())[-shape[0] :].astype(dtype),
+    "Fortran order": lambda shape, dtype: np.asfortranarray(logits(shape, dtype)),
+    "sliced": lambda shape, dtype: logits((shape[0], shape[1] + 24), dtype)[:, 3:-21],
+    "every other column": lambda shape, dtype: logits((shape[0], 2 * shape[1]), dtype)[:, ::2],
+    "left-padded": _left_padded,
+    "rising": lambda shape, dtype: np.sort(logits(shape, dtype, spread=30)),
+    "widely spread": lambda shape, dtype: logits(shape, dtype, spread=50),
+}
+
+
+def _groups(x, mean_size, ordered):
+    ids = np.random.default_rng(1).integers(len(x) // mean_size, size=len(x))
+    return {"segment_ids": np.sort(ids) if ordered else ids}
+
+
+OPTIONS = {
+    "": lambda x: {},
+    "approx": lambda x: {"approx": True},
+    "temperature": lambda x: {"temperature": 0.7},
+    "causal mask": lambda x: {"where": np.tri(*x.shape[-2:], dtype=bool)},
+    "padding mask": lambda x: {"where": np.arange(x.shape[-1]) < x.shape[-1] - 7 * np.arange(len(x))[:, None, None]},
+    "bias": lambda x: {"bias": logits(x.shape[1:], x.dtype, seed=1)},
+    "HMM step": lambda x: {"bias": logits(len(x), x.dtype, seed=1)[:, None]},
+    **{
+        f"{'sorted' if ordered else 'shuffled'} groups of {size}": functools.partial(
+            _groups, mean_size=size, ordered=ordered
+        )
+        for size in (5, 30, 1000)
+        for ordered in (True, False)
+    },
+}
+
+LAYOUTS = [
+    ((10,),),
+    ((1000,),),
+    ((1, 128256),),
+    ((100000, 10),),
+    ((256, 1000),),
+    ((12, 128, 128),),
+    ((12, 512, 512),),
+    ((64, 50257),),
+    ((1024, 50257),),
+    ((16000000,),),
+    ((8, 21, 128, 128), 1),
+    ((4096, 1024), 0),
+    ((1, 50257), -1, "GPT-2 logits"),
+    ((256, 50257), -1, "GPT-2 logits"),
+    ((500000, 2),),
+    ((333333, 3),),
+    ((125000, 8),),
+    ((47619, 21),),
+    ((30303, 33),),
+    ((5003, 77),),
+    ((197, 1531),),
+    ((1000, 1000), -1, "Fortran order"),
+    ((1000, 1000), -1, "sliced"),
+    ((1000, 1000), -1, "every other column"),
+]
+FEWER_LAYOUTS = [LAYOUTS[i] for i in (1, 2, 3, 4, 5, 6, 7, 10, 11, 15, 18, 20)]
+ATTENTION = [(12, 128, 128), (12, 512, 512)]
+
+
+class Suite(NamedTuple):
+    cases: list
+    environment: tuple = ()
+    peers: tuple = ("SciPy", "PyTorch", "JAX", "ONNX Runtime")
+
+
+def _cases(function, layouts, dtype="float32"):
+    return [Case(function, *layout, dtype=dtype) for layout in layouts]
+
+
+SUITES = {
+    "softmax": Suite(_cases("softmax", LAYOUTS)),
+    "log_softmax": Suite(_cases("log_softmax", LAYOUTS)),
+    "logsumexp": Suite(_cases("logsumexp", FEWER_LAYOUTS)),
+    "hmm": Suite(
+        [Case("logsumexp", (16, 16), 0, option="HMM step", dtype="float64")], peers=("NumPy", "SciPy", "PyTorch")
+    ),
+    **{
+        f"{function}-{dtype}": Suite(_cases(function, FEWER_LAYOUTS, dtype))
+        for dtype in ("float64", "float16", "bfloat16")
+        for function in ("softmax", "log_softmax")
+    },
+    **{
+        f"{function}-avx2": Suite(
+            _cases(function, FEWER_LAYOUTS), (("SOFTMAXX_ISA", "avx2"), ("ATEN_CPU_CAPABILITY", "avx2")), ("PyTorch",)
+        )
+        for function in ("softmax", "log_softmax")
+    },
+    "options": Suite(
+        [
+            Case("softmax", shape, option=option)
+            for option in ("temperature", "causal mask", "padding mask", "bias")
+            for shape in ATTENTION
+        ]
+    ),
+    "awkward-rows": Suite(
+        [
+            Case("softmax", shape, data=data)
+            for data in ("left-padded", "rising", "widely spread")
+            for shape in ((256, 1000), (64, 50257), (1, 128256))
+        ],
+        peers=("usual",),
+    ),
+    "approx": Suite(
+        [Case("softmax", shape, option="approx") for shape in ((16, 1000), (1, 20000), (64, 1000), (4, 128, 128))],
+        peers=("usual",),
+    ),
+}

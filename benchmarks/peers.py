@@ -1,0 +1,138 @@
+"""The one registry of libraries to time. Each gets its best form, set up before the clock starts.
+
+An entry takes a case, its input and its options, and returns a function of no arguments that does the job.
+"""
+
+import functools
+
+import numpy as np
+
+
+def softmaxx(case, x, options):
+    import softmaxx
+
+    function = getattr(softmaxx, case.function)
+    return (
+        functools.partial(function, x, **options)
+        if "segment_ids" in options
+        else functools.partial(function, x, case.axis, **options)
+    )
+
+
+def usual(case, x, options):
+    """softmaxx itself, on ordinary data of the same shape and with no options."""
+    return softmaxx(case, *case._replace(data="", option="").inputs())
+
+
+def _logits(x, where_function, bias=None, temperature=None, where=None):
+    x = x if bias is None else x + bias
+    x = x if temperature is None else x / temperature
+    return x if where is None else where_function(where, x, -np.inf)
+
+
+def scipy(case, x, options):
+    import scipy.special
+
+    function = getattr(scipy.special, case.function)
+    return lambda: function(_logits(x, np.where, **options), case.axis)
+
+
+def numpy(case, x, options):
+    return lambda: np.logaddexp.reduce(x + options["bias"], case.axis)
+
+
+def _tensor(array):
+    import torch
+
+    if not isinstance(array, np.ndarray):
+        return array
+    return (
+        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if array.dtype.name == "bfloat16"
+        else torch.from_numpy(array)
+    )
+
+
+def pytorch(case, x, options):
+    import torch
+
+    function, x, options = (
+        getattr(torch, case.function),
+        _tensor(x),
+        {name: _tensor(each) for name, each in options.items()},
+    )
+    if not options:
+        return functools.partial(function, x, case.axis)
+    return lambda: function(_logits(x, torch.where, **options), case.axis)
+
+
+def jax(case, x, options):
+    import jax
+
+    jax.config.update("jax_enable_x64", case.dtype == "float64")
+    function = getattr(jax.nn, case.function)
+    jitted = jax.jit(lambda x, options: function(_logits(x, jax.numpy.where, **options), case.axis))
+    x, options = jax.device_put((x, options))
+    if not options:
+        plain = jax.jit(lambda x: function(x, case.axis))
+        return lambda: plain(x).block_until_ready()
+    return lambda: jitted(x, options).block_until_ready()
+
+
+def onnx_runtime(case, x, options):
+    import onnxruntime
+    from onnx import helper
+
+    from softmaxx import get_num_threads
+
+    if case.dtype == "bfloat16":
+        return None  # it has no CPU kernel for this type
+    feeds = {"x": x} | {name: np.asarray(each, bool if name == "where" else x.dtype) for name, each in options.items()}
+    element = helper.np_dtype_to_tensor_dtype(x.dtype)
+    nodes, constants, last = (
+        [],
+        [helper.make_tensor("dropped", element, [], [-np.inf])] if "where" in options else [],
+        "x",
+    )
+    for name, operator in ("bias", "Add"), ("temperature", "Div"), ("where", "Where"):
+        if name in options:
+            nodes.append(
+                helper.make_node(operator, [name, last, "dropped"] if name == "where" else [last, name], [operator])
+            )
+            last = operator
+    if case.function == "logsumexp":
+        nodes.append(helper.make_node("ReduceLogSumExp", [last], ["y"], axes=[case.axis], keepdims=0))
+    else:
+        nodes.append(
+            helper.make_node("Softmax" if case.function == "softmax" else "LogSoftmax", [last], ["y"], axis=case.axis)
+        )
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
+        for name, each in feeds.items()
+    ]
+    graph = helper.make_graph(nodes, "case", inputs, [helper.make_tensor_value_info("y", element, None)], constants)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = get_num_threads(), 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return lambda: session.run(None, feeds)[0]
+
+
+def floor(case, x, options):
+    """Copying the same bytes, or reading them for a reduction, on the same threads."""
+    tensor = _tensor(x)
+    if case.function == "logsumexp":
+        return tensor.sum
+    return x.copy if x.nbytes < 1 << 18 else lambda: _tensor(np.empty_like(x)).copy_(tensor)
+
+
+PEERS = {
+    "softmaxx": softmaxx,
+    "usual": usual,
+    "NumPy": numpy,
+    "SciPy": scipy,
+    "PyTorch": pytorch,
+    "JAX": jax,
+    "ONNX Runtime": onnx_runtime,
+    "floor": floor,
+}

@@ -1,0 +1,55 @@
+"""Tables and the plot."""
+
+import re
+import statistics
+
+
+def _figure(number):
+    return f"{number:.0f}" if 100 <= number < 1e6 else f"{number:.3g}" if number >= 10 else f"{number:.2g}"
+
+
+def ratio(measurements):
+    """The fastest peer's time over ours."""
+    peers = [each.seconds for name, each in measurements.items() if name not in ("softmaxx", "floor")]
+    return min(peers) / measurements["softmaxx"].seconds
+
+
+def _cell(measurement):
+    if measurement is None:
+        return "n/a"
+    return _figure(measurement.seconds * 1e6) + ("" if measurement.ulp is None else f" ({_figure(measurement.ulp)})")
+
+
+def table(results):
+    names = list(max(results.values(), key=len))
+    rows = [["case", "ratio", *names], ["---"] * (2 + len(names))]
+    rows += [
+        [case.label, f"**{ratio(each):.2f}**", *(_cell(each.get(name)) for name in names)]
+        for case, each in results.items()
+    ]
+    ratios = [ratio(each) for each in results.values()]
+    summary = f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x.\n\n"
+    return summary * (len(ratios) > 1) + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def replace_section(path, name, text):
+    """Rewrite what stands between a page's two markers for this suite."""
+    pattern = rf"(<!-- {name} -->\n).*?(<!-- end -->)"
+    path.write_text(
+        re.sub(pattern, lambda found: f"{found[1]}{text}\n{found[2]}", path.read_text(), count=1, flags=re.DOTALL)
+    )
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 6.5), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([case.label for case in results], [ratio(each) for each in results.values()], color="#2b6cb0")
+    axes.bar_label(bars, fmt="%.1fx", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(title="float32 softmax", xlabel="speed-up over the fastest of SciPy, PyTorch, JAX and ONNX Runtime")
+    figure.savefig(path, dpi=100)
