@@ -84,7 +84,7 @@ def _distances(logits: list[Value], origin: Value, scaling: Scaling, is_extreme:
 
 def _exps(work: Work, logits: list[Value], scaling: Scaling, is_extreme: Flag) -> list[Value]:
     distances = _distances(logits, scaling.offset, scaling, is_extreme, logits)
-    return [scaling.exp(each, _tolerance(work)) for each in distances]
+    return scaling.exp(simd.join(distances), _tolerance(work)).split(len(logits))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -128,7 +128,7 @@ class Partials:
     def suspend(self, row: Int, gathered: Any) -> None:
         lanes = 1 if self.work.sweeps_across else self.work.lanes
         while lanes > 1:
-            lower, upper = (trees.each(lambda value, half=half: value.halves()[half], gathered) for half in (0, 1))
+            lower, upper = (trees.each(lambda value, half=half: value.split(2)[half], gathered) for half in (0, 1))
             gathered, lanes = lower.merge(upper), lanes // 2
         self.table.store(row, gathered)
 
