@@ -23,4 +23,5 @@ def table():
         with tempfile.TemporaryDirectory() as cache:
             rounds.append([_seconds(source, cache) for source in (OURS, OURS, PYTORCH)])
     cold, warm, pytorch = map(statistics.median, zip(*rounds, strict=True))
-    return f"| softmaxx, empty cache | softmaxx, warm cache | PyTorch |\n| --- | --- | --- |\n| {cold:.2f} s | {warm:.2f} s | {pytorch:.2f} s |"
+    head = "| softmaxx, empty cache | softmaxx, warm cache | PyTorch |\n| --- | --- | --- |"
+    return f"{head}\n| {cold:.2f} s | {warm:.2f} s | {pytorch:.2f} s |"

@@ -64,7 +64,7 @@ ELF_MACHINE_AARCH64 = 183
 @pytest.mark.parametrize(
     ("program", "options", "dtype", "direction"),
     [
-        ("pool", None, None, None),
+        ("runtime", None, None, None),
         ("softmax", None, "<f4", "along"),
         ("softmax", "log", "<f8", "across"),
         ("softmax", None, "<f2", "packed"),

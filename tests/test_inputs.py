@@ -159,3 +159,11 @@ def test_is_distribution(dtype):
     assert smx.is_distribution(p * dtype.type(1.05), atol=0.1)
     for bad in [1.5, -0.5], [np.nan, 1], [np.inf, 0], []:
         assert not smx.is_distribution(np.array(bad, dtype))
+
+
+def test_a_large_result_lives_as_long_as_any_view_of_it():
+    x = np.zeros((9, 1 << 20), np.float32)
+    view = smx.softmax(x)[3:].T[5]
+    for _ in range(3):
+        assert (smx.log_softmax(x) < 0).all()
+    assert (view == 2.0**-20).all()

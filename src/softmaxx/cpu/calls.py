@@ -1,5 +1,6 @@
 """Binds a kernel to a layout, once, so that each call with that layout costs next to nothing."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -48,11 +49,10 @@ def bind(
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
     words = np.array([*plan, *(word for size, strides in dimensions for word in (size, *strides))], np.int64)
-    launch, scratch, members = threads.launcher(), threads.scratch, max(plan.tile_threads, plan.block_threads)
+    launch, members = functools.partial(threads.launcher(), words), max(plan.tile_threads, plan.block_threads)
 
-    def run(*arrays: np.ndarray) -> None:
-        if members > 1:
-            threads.start_workers(members)
-        launch(words, scratch.workspace, *arrays)
+    def launch_on_threads(*arrays: np.ndarray) -> None:
+        threads.start_workers(members)
+        launch(*arrays)
 
-    return run
+    return launch_on_threads if members > 1 else launch

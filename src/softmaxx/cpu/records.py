@@ -44,6 +44,7 @@ class Plan(NamedTuple):
     releases_gil: int
     tile_threads: int
     block_threads: int
+    reserved: int
     kept_dimensions: int
     reduced_dimensions: int
     tiles: int
@@ -66,12 +67,15 @@ class Pool(NamedTuple):
 
     busy: int
     workers: int
+    workspaces: int  # a list of those that callers use
     parallel_for: int
     acquire_lock: int
     release_lock: int
     release_gil: int
     acquire_gil: int
     new_reference: int
+    allocate_zeros: int
+    raise_no_memory: int
     none: int
     held_lock: int
 

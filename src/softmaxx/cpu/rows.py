@@ -21,6 +21,7 @@ WIDEST_TILE = 1024
 BLOCK_LENGTH = {"along": 8192, "across": 256, "packed": LONGEST_PACKED_ROW}
 MOST_BLOCKS = 64
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
+RESERVED_ELEMENTS = 100_000
 TABLES_BYTES = 1 << 20
 STASH_BYTES = 1 << 20
 assert HEADER_BYTES + TABLES_BYTES + STASH_BYTES < WORKSPACE_BYTES
@@ -121,6 +122,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
         releases_gil=elements > 4096,
         tile_threads=1 if shares_blocks else min(threads, tiles),
         block_threads=min(threads, blocks) if shares_blocks else 1,
+        reserved=RESERVED_ELEMENTS * (tiles * blocks if shares_blocks else tiles) // elements,
         kept_dimensions=len(layout.kept) - 1,
         reduced_dimensions=len(layout.reduced) - 1,
         tiles=tiles,

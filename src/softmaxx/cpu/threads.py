@@ -15,7 +15,7 @@ import numpy as np
 from softmaxx.cpu import jit
 from softmaxx.cpu.records import MAILBOX_BYTES, MAX_THREADS, WORD, WORKSPACE_BYTES, Mailbox, Pool
 
-_BUSY, _WORKERS = Pool._fields.index("busy"), Pool._fields.index("workers")
+_BUSY, _WORKERS, _CONSTANTS = map(Pool._fields.index, ("busy", "workers", "parallel_for"))
 _METH_FASTCALL = 0x80
 
 # PyDLL holds the GIL through each call; a private one keeps our argument types from other users of ctypes.
@@ -29,12 +29,6 @@ def _aligned_zeros(size: int) -> np.ndarray:
     return raw[-raw.ctypes.data % MAILBOX_BYTES :][:size].view(np.int64)
 
 
-class _Scratch(threading.local):
-    def __init__(self) -> None:
-        self.workspace = _aligned_zeros(WORKSPACE_BYTES)
-
-
-scratch = _Scratch()
 _pool = _aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, MAILBOX_BYTES // WORD)
 _workers: list[threading.Thread] = []
 _lock = threading.RLock()
@@ -84,21 +78,24 @@ def _address(function: Callable[..., object]) -> int:
 
 @functools.cache
 def launcher() -> Callable[..., None]:
-    """`launch(plan, workspace, *arrays)`, as a builtin: ctypes alone would take longer than a small softmax."""
-    address_of = jit.load("pool")
+    """`launch(plan, *arrays)`, as a builtin: ctypes alone would take longer than a small softmax."""
+    address_of = jit.load("runtime")
     header = Pool(
         busy=0,
         workers=0,
+        workspaces=0,
         parallel_for=address_of("parallel_for"),
         acquire_lock=_address(_python.PyThread_acquire_lock_timed),
         release_lock=_address(_python.PyThread_release_lock),
         release_gil=_address(_python.PyEval_SaveThread),
         acquire_gil=_address(_python.PyEval_RestoreThread),
         new_reference=_address(_python.Py_NewRef),
+        allocate_zeros=_address(_python.PyMem_RawCalloc),
+        raise_no_memory=_address(_python.PyErr_NoMemory),
         none=id(None),
         held_lock=_held_lock(),
     )
-    _pool[0, _WORKERS + 1 : len(header)] = header[_WORKERS + 1 :]  # another thread may be using the first two
+    _pool[0, _CONSTANTS : len(header)] = header[_CONSTANTS:]  # another thread may be using the words before
     name = ctypes.create_string_buffer(b"launch")
     method = (ctypes.c_int64 * 4)(ctypes.addressof(name), address_of("launch"), _METH_FASTCALL, 0)
     return _python.PyCFunction_NewEx(method, ctypes.py_object(_pool), ctypes.py_object((name, method)))
@@ -108,7 +105,7 @@ def start_workers(threads: int) -> None:
     """Have enough workers for a call on this many threads, the caller's included."""
     if len(_workers) >= threads - 1:
         return
-    serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("pool")("serve"))
+    serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("runtime")("serve"))
 
     def work(member: int, workspace: np.ndarray) -> None:  # the argument keeps the workspace alive
         serve(_pool.ctypes.data, member)
@@ -128,7 +125,7 @@ def start_workers(threads: int) -> None:
 def _stop_workers() -> None:
     with _lock:
         if _workers:
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.load("pool")("dismiss"))(_pool.ctypes.data)
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.load("runtime")("dismiss"))(_pool.ctypes.data)
         while _workers:
             _workers.pop().join()
 

@@ -1,13 +1,15 @@
 """Runs an Op on NumPy arrays, masked arrays and plain Python containers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from softmaxx.cpu import threads
 from softmaxx.frameworks import Axis, Op
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
-from softmaxx.frameworks.numpy_layouts import prepare
+from softmaxx.frameworks.numpy_layouts import PLANS, UNCONVERTED, Key
 
 
 def apply(
@@ -18,61 +20,71 @@ def apply(
     dtype: np.dtype | None = None,
     out: Any = None,
     keepdims: bool = False,
-) -> list[Any]:
-    """The op's results. `others` are its inputs besides x."""
-    if type(x) is np.ndarray and not others and out is None and x.ndim and not x.dtype.hasobject:
-        # On small arrays this Python is most of the time, so the commonest call skips what it has no need of.
-        run, allocators, _ = prepare(op, axis, dtype, keepdims, threads.count, ("x", x.shape, x.strides, x.dtype))
-        if op.writes_elements and not op.row_results:
-            result = allocators[0]()
-            run(x, result)
-            return [result]
+) -> Any:
+    """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
+    # On small arrays this Python is most of the time, so plain arrays go by the shortest way.
+    if out is None and type(x) is ndarray:
+        key: Key = (op, axis, dtype, keepdims, threads.count, "x", x.shape, x.strides, x.dtype)
+        if others:
+            for name, array in others.items():
+                key += (name, array.shape, array.strides, array.dtype) if type(array) is ndarray else UNCONVERTED
+        run, allocate = PLANS[key]
+        if allocate is not None:
+            result = allocate()
+            if others:
+                run(x, *others.values(), result)
+            else:
+                run(x, result)
+            return result
+        if run is not None:
+            return run(x, *others.values())
+    return _convert_and_apply(op, {"x": x, **others}, axis, dtype, out, keepdims)
 
-    inputs, descriptions, has_masks = {"x": x, **others}, [], False
-    for name, array in inputs.items():
-        if type(array) is not np.ndarray or array.dtype.hasobject:
-            array = inputs[name] = as_array(name, array)
-            has_masks |= type(array) is not np.ndarray
-        descriptions.append((name, array.shape, array.strides, array.dtype))
-    if has_masks or (out is not None and type(out) is not np.ndarray):
+
+def _convert_and_apply(op: Op, given: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool) -> Any:
+    key: Key = (op, axis, dtype, keepdims, threads.count)
+    inputs, has_masks = {}, False
+    for name, value in given.items():
+        array = inputs[name] = as_array(name, value)
+        has_masks |= type(array) is not ndarray
+        key += (name, array.shape, array.strides, array.dtype)
+    if has_masks or (out is not None and type(out) is not ndarray):
         return _apply_to_subclasses(op, inputs, axis, dtype, out, keepdims)
     if out is not None:
         if not out.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array, or leave it out")
-        descriptions.append(("out", out.shape, out.strides, out.dtype))
-
-    run, allocators, writes_to_out = prepare(op, axis, dtype, keepdims, threads.count, *descriptions)
+        run = PLANS[(*key, "out", out.shape, out.strides, out.dtype)].run
+        if run is not None and not _clobbers(out, inputs.values()):
+            return run(*inputs.values(), out)
+    results = apply(op, inputs.pop("x"), inputs, axis, dtype, None, keepdims)
     if out is None:
-        results = [allocate() for allocate in allocators]
-        run(*inputs.values(), *results)
-    elif writes_to_out and not any(_is_clobbered(array, out) for array in inputs.values()):
-        results = [out, *[allocate() for allocate in allocators[1:]]]
-        run(*inputs.values(), *results)
-    else:
-        results = apply(op, x, others, axis, dtype, None, keepdims)
-        out[...], results[0] = results[0], out
-    return [result if result.ndim or result is out else result[()] for result in results]
+        return results
+    out[...] = results[0] if op.row_results else results
+    return (out, *results[1:]) if op.row_results else out
 
 
-def _is_clobbered(array: np.ndarray, out: np.ndarray) -> bool:
+def _clobbers(out: ndarray, inputs: Iterable[ndarray]) -> bool:
     """Kernels read an entry before they write the same entry, so only an exact alias is safe."""
-    if array is out or not np.may_share_memory(array, out):
-        return False
-    first, second = ((each.ctypes.data, each.shape, each.strides, each.itemsize) for each in (array, out))
-    return first != second
+    for array in inputs:
+        if array is not out and np.may_share_memory(array, out) and _place(array) != _place(out):
+            return True
+    return False
 
 
-def _apply_to_subclasses(
-    op: Op, inputs: dict[str, Any], axis: Axis, dtype: np.dtype | None, out: Any, keepdims: bool
-) -> list[Any]:
-    if out is not None and not isinstance(out, np.ndarray):
+def _place(array: ndarray) -> tuple[Any, ...]:
+    return array.ctypes.data, array.shape, array.strides, array.itemsize
+
+
+def _apply_to_subclasses(op: Op, inputs: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool) -> Any:
+    if out is not None and not isinstance(out, ndarray):
         raise TypeError(f"out is a {type(out).__name__}; pass a NumPy array")
     others = unmask(inputs)
-    results = apply(op, others.pop("x"), others, axis, dtype, None if out is None else np.asarray(out), keepdims)
+    returned = apply(op, others.pop("x"), others, axis, dtype, None if out is None else np.asarray(out), keepdims)
+    results = list(returned) if isinstance(returned, tuple) else [returned]
     if np.ma.isMaskedArray(inputs["x"]):
         results = [np.ma.MaskedArray(result) if result.ndim else result for result in results]
     if out is not None:
         results[0] = out
     if op.writes_elements and np.ma.isMaskedArray(results[0]):
         results[0].mask = others.get("mask", False)
-    return results
+    return tuple(results) if len(results) > 1 else results[0]

@@ -3,31 +3,53 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from softmaxx.cpu import calls, rows
 from softmaxx.frameworks import Axis, Op
+from softmaxx.frameworks.numpy_buffers import allocator
 from softmaxx.frameworks.numpy_inputs import check_real, float_type
 
 Shape = tuple[int, ...]
 Description = tuple[str, Shape, Shape, np.dtype]  # an array's name, shape, strides and type
 
 
+Key = tuple[Any, ...]  # op, axis, dtype, keepdims, thread count; then the description of each input and any "out"
+
+
+UNCONVERTED = ("", (), (), np.dtype(object))  # describes an input that is no plain array of numbers yet
+
+
 class Prepared(NamedTuple):
-    run: Callable[..., None]  # of the inputs, then the results
-    allocators: tuple[Callable[[], np.ndarray], ...]  # one for each result
-    writes_to_out: bool  # False if `run` is of no use, and the caller's `out` must be filled by a copy
+    """`run` takes the arrays that were described and returns the results. It is None if they will not do as they
+    are: an input needs converting, or `out` must be filled by a copy. If there is an `allocate`, `run` instead
+    takes one more array, from it, and fills that."""
+
+    run: Any
+    allocate: Callable[[], np.ndarray] | None = None
 
 
-@functools.lru_cache(maxsize=4096)
-def prepare(
-    op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, thread_count: int, *arrays: Description
-) -> Prepared:
-    """`arrays` are the inputs, then any "out". `thread_count` is here for the cache to see."""
+class _Plans(dict[Key, Prepared]):
+    """A cache whose hits run no Python."""
+
+    def __missing__(self, key: Key) -> Prepared:
+        if len(self) >= 4096:
+            self.clear()
+        op, axis, dtype, keepdims = key[:4]
+        prepared = self[key] = _prepare(op, axis, dtype, keepdims, [key[i : i + 4] for i in range(5, len(key), 4)])
+        return prepared
+
+
+PLANS = _Plans()
+
+
+def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays: Sequence[Description]) -> Prepared:
     inputs = [array for array in arrays if array[0] != "out"]
+    if any(array[3].hasobject for array in inputs):
+        return Prepared(None)
     shape = _common_shape(op, inputs)
     axes = _axes(axis, shape)
     arguments = [_argument(op, array, shape, axes) for array in inputs]
@@ -41,27 +63,39 @@ def prepare(
             raise ValueError(f"x has shape {shape}, so its rows along axis={axis} are empty; a row needs an entry")
         strides = _dense_strides(shape, order, dtype)
         arguments.append(calls.Argument("out", dtype, strides, False))
-        allocators.append(_allocator(shape, dtype, strides))
+        allocators.append(allocator(shape, dtype, strides))
     for name, _ in op.row_results:
         row_shape = tuple(1 if i in axes else size for i, size in enumerate(shape))
         strides = tuple(0 if i in axes else stride for i, stride in enumerate(_dense_strides(row_shape, order, dtype)))
         arguments.append(calls.Argument(name, dtype, strides, True))
         shown = [i for i in range(len(shape)) if keepdims or i not in axes]
-        allocators.append(_allocator(tuple(row_shape[i] for i in shown), dtype, tuple(strides[i] for i in shown)))
+        allocators.append(allocator(tuple(row_shape[i] for i in shown), dtype, tuple(strides[i] for i in shown)))
 
-    writes_to_out = len(arrays) > len(inputs)
-    if writes_to_out:
+    has_out = len(arrays) > len(inputs)
+    if has_out:
         _, out_shape, out_strides, out_dtype = arrays[-1]
         _check_out(out_shape, out_strides, out_dtype, shape, dtype)
-        with_out = [
-            calls.Argument("out", out_dtype, out_strides, False) if each.name == "out" else each for each in arguments
-        ]
-        writes_to_out = _segment_sizes(shape, axes, with_out) == _segment_sizes(shape, axes, arguments)
-        arguments = with_out if writes_to_out else arguments
-    if 0 in shape:
-        return Prepared(functools.partial(_fill_empty_rows, op), tuple(allocators), writes_to_out)
+        segment_sizes = _segment_sizes(shape, axes, arguments)
+        arguments[len(inputs)] = calls.Argument("out", out_dtype, out_strides, False)
+        if _segment_sizes(shape, axes, arguments) != segment_sizes:
+            return Prepared(None)
     compute = np.dtype(np.float64 if is_wide else np.float32)
-    return Prepared(calls.bind(op.kernel, compute, shape, axes, arguments), tuple(allocators), writes_to_out)
+    run = (
+        functools.partial(_fill_empty_rows, op)
+        if 0 in shape
+        else calls.bind(op.kernel, compute, shape, axes, arguments)
+    )
+    gives_scalar = not shape or (bool(op.row_results) and not keepdims and len(axes) == len(shape))
+    if len(allocators) == 1 and not has_out and not gives_scalar:
+        return Prepared(run, allocators[0])
+    return Prepared(functools.partial(_run_for_results, run, allocators[has_out:], has_out))
+
+
+def _run_for_results(run: Callable[..., None], allocators: Sequence[Any], has_out: bool, *arrays: np.ndarray) -> Any:
+    fresh = [allocate() for allocate in allocators]
+    run(*arrays, *fresh)
+    results = [arrays[-1]] * has_out + [result if result.ndim else result[()] for result in fresh]
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _fill_empty_rows(op: Op, *arrays: np.ndarray) -> None:
@@ -120,13 +154,6 @@ def _dense_strides(shape: Shape, innermost_first: Sequence[int], dtype: np.dtype
     for axis in innermost_first:
         strides[axis], step = step, step * shape[axis]
     return tuple(strides)
-
-
-def _allocator(shape: Shape, dtype: np.dtype, strides: Shape) -> Callable[[], np.ndarray]:
-    spanning = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
-    if 0 in shape or spanning == sorted(spanning, reverse=True):
-        return functools.partial(np.empty, shape, dtype)
-    return lambda: np.ndarray(shape, dtype, strides=strides)
 
 
 def _check_out(shape: Shape, strides: Shape, dtype: np.dtype, wanted_shape: Shape, wanted_dtype: np.dtype) -> None:

@@ -12,6 +12,7 @@ from softmaxx.frameworks.numpy import apply
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
 from softmaxx.ops import checks
 
+_ONE = 1.0
 _TEMPERED, _LOGSUMEXP, _SIGN = ("temperature",), ("logsumexp", -math.inf), ("sign", 0.0)
 _PROBABILITIES = Kernel("softmax", flushes_subnormals=True)
 
@@ -36,7 +37,7 @@ def softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike = _ONE,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -64,14 +65,16 @@ def softmax(
         log_softmax, logsumexp, softmax_and_logsumexp
     """
     op = APPROXIMATE_SOFTMAX if approx else SOFTMAX
-    return _normalise(op, x, axis, temperature, bias, where, dtype, out, check_finite)[0]
+    if temperature is _ONE and bias is where is dtype is None and type(axis) is int and not check_finite:
+        return apply(op, x, {}, axis, None, out)  # nothing to check, and on a small array a call is dear
+    return _normalise(op, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
 def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike = _ONE,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -83,14 +86,16 @@ def log_softmax(
     It is accurate for a dominant class too: log_softmax([0, -20])[0] is -2.06e-9, not 0.
     Dropped entries give -inf, even if the whole row is dropped.
     """
-    return _normalise(LOG_SOFTMAX, x, axis, temperature, bias, where, dtype, out, check_finite)[0]
+    if temperature is _ONE and bias is where is dtype is None and type(axis) is int and not check_finite:
+        return apply(LOG_SOFTMAX, x, {}, axis, None, out)
+    return _normalise(LOG_SOFTMAX, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
 def softmax_and_logsumexp(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = 1.0,
+    temperature: ArrayLike = _ONE,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
@@ -101,10 +106,7 @@ def softmax_and_logsumexp(
 
     The arguments are those of `softmax`, and `out` takes the probabilities. The logsumexp lacks `axis`.
     """
-    probabilities, log_sums = _normalise(
-        SOFTMAX_AND_LOGSUMEXP, x, axis, temperature, bias, where, dtype, out, check_finite
-    )
-    return probabilities, log_sums
+    return _normalise(SOFTMAX_AND_LOGSUMEXP, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
 def logsumexp(
@@ -133,8 +135,7 @@ def logsumexp(
         others["b"] = b
     axis = axis if type(axis) is int else checks.axis(axis)
     dtype = None if dtype is None else checks.float_dtype(dtype)
-    results = apply(LOGSUMEXP[b is not None, bool(return_sign)], x, others, axis, dtype, None, bool(keepdims))
-    return tuple(results) if return_sign else results[0]
+    return apply(LOGSUMEXP[b is not None, bool(return_sign)], x, others, axis, dtype, None, bool(keepdims))
 
 
 def _present(bias: Any, where: Any) -> dict[str, Any]:
@@ -146,11 +147,11 @@ def _present(bias: Any, where: Any) -> dict[str, Any]:
 
 def _normalise(
     op: Op, x: Any, axis: Any, temperature: Any, bias: Any, where: Any, dtype: Any, out: Any, check_finite: bool
-) -> list[Any]:
-    others = {} if bias is None and where is None else _present(bias, where)
+) -> Any:
+    others = _present(bias, where)
     if check_finite:
         _check_finite(x, others, dtype)
-    if type(temperature) is not float or temperature != 1.0:
+    if temperature is not _ONE:
         others |= checks.temperature(temperature)
     axis = axis if type(axis) is int else checks.axis(axis)
     return apply(op, x, others, axis, None if dtype is None else checks.float_dtype(dtype), out)

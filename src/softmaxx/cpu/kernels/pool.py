@@ -1,4 +1,4 @@
-"""The machine-code side of the thread pool: the entry from Python, and a parallel loop.
+"""The machine-code side of the thread pool: a parallel loop.
 
 The caller works too. Each member has its own share of the indices, so that repeated calls find their data in
 the same cache, and then helps with the others'. A worker that is slow to wake is simply not waited for.
@@ -15,12 +15,11 @@ from softmaxx.cpu.codegen.memory import (
     atomic_swap,
     call_c,
     compare_and_swap,
-    load,
     on_stack,
     store,
 )
 from softmaxx.cpu.codegen.simd import Int
-from softmaxx.cpu.records import MAILBOX_BYTES, MAX_OPERANDS, WORD, Mailbox, Plan, Pool
+from softmaxx.cpu.records import MAILBOX_BYTES, WORD, Mailbox, Pool
 
 IDLE, ASLEEP, RUNNING, DISMISSED = range(4)  # any other state is the address of a loop on offer
 SPINS = 4000  # about 0.1 ms: bridges the gap between calls in a loop, and wastes little otherwise
@@ -35,14 +34,8 @@ class Loop(NamedTuple):
     context: int
     indices: int
     members: int
+    reserved: int  # how many of a share's last indices cost more to move to another cache than to wait for
     flushes_subnormals: int
-
-
-class Call(NamedTuple):
-    """A call from Python. The operands' addresses follow."""
-
-    plan: int
-    pool: int
 
 
 def parallel_for(pool: Record, workspace: Int, loop: Loop) -> None:
@@ -88,15 +81,25 @@ def _run_alone(loop: Record, workspace: Int) -> None:
 
 
 @compiled
+def _run_share(loop: Record, workspace: Int, pool: Record, owner: Int, left_to_owner: Int) -> None:
+    counter, stop = _next_index(pool, owner), loop.indices * (owner + 1) // loop.members
+    while atomic_load(counter) < stop - left_to_owner:
+        index = atomic_add(counter, 1)
+        if index < stop:
+            call_c(loop.body, loop.context, index, workspace)
+
+
+@compiled
 def _run_shares(loop: Record, workspace: Int, pool: Record, member: Int) -> None:
-    members = loop.members
-    for turn in range(members):
-        owner = (member + turn) % members
-        counter, stop = _next_index(pool, owner), loop.indices * (owner + 1) // members
-        while atomic_load(counter) < stop:
-            index = atomic_add(counter, 1)
-            if index < stop:
-                call_c(loop.body, loop.context, index, workspace)
+    _run_share(loop, workspace, pool, member, 0)
+    if loop.indices > loop.members * loop.reserved:
+        for turn in range(1, loop.members):
+            _run_share(loop, workspace, pool, (member + turn) % loop.members, loop.reserved)
+    if member == 0:
+        for absent in range(1, loop.members):
+            state = _mailbox(pool, absent).address
+            if atomic_load(state) == loop.address and compare_and_swap(state, loop.address, IDLE):
+                _run_share(loop, workspace, pool, absent, 0)
     if loop.close:
         call_c(loop.close, workspace)
 
@@ -132,9 +135,8 @@ def _parallel_for(pool: Record, loop: Record, workspace: Int) -> None:
     _in_float_mode(loop, _run_shares, workspace, pool, 0)
     for member in range(1, members):
         state, spins = _mailbox(pool, member).address, 0
-        if not compare_and_swap(state, loop.address, IDLE):
-            while atomic_load(state) == RUNNING:
-                spins = _wait(pool, spins)
+        while atomic_load(state) == RUNNING:
+            spins = _wait(pool, spins)
     atomic_swap(pool.address, 0)
 
 
@@ -167,40 +169,8 @@ def _dismiss(pool: Record, workers_address: Int) -> None:
     atomic_swap(pool.address, 0)
 
 
-@traced
-def _copy_address(call: Record, operand: Int, arrays: Int, data_offset: Int) -> None:
-    store(call.after(operand), load(load(arrays + WORD * operand) + data_offset))
-
-
-@compiled
-def _copy_addresses(call: Record, arrays: Int, count: Int, data_offset: Int) -> None:
-    for operand in range(count):
-        _copy_address(call, operand, arrays, data_offset)
-
-
-def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
-    """A CPython fast-call function of a plan, a workspace and the operands, all NumPy arrays."""
-    data_offset = object.__basicsize__  # an array's first field, after the object header, points to its data
-    pool = Record(Pool, load(pool_array + data_offset))
-    plan = Record(Plan, load(load(arguments) + data_offset))
-    workspace = load(load(arguments + WORD) + data_offset)
-    call = Record(Call, on_stack(len(Call._fields) + MAX_OPERANDS))
-    call.set(plan=plan.address, pool=pool.address)
-    _copy_addresses(call, arguments + 2 * WORD, count - 2, data_offset)
-
-    keeps_gil = plan.releases_gil == 0
-    thread_state = simd.choose(keeps_gil, lambda: simd.constant(0), lambda: call_c(pool.release_gil))
-    loop = Loop(plan.run_tile, plan.close, call.address, plan.tiles, plan.tile_threads, plan.flushes_subnormals)
-    parallel_for(pool, workspace, loop)
-    with simd.when(~keeps_gil):
-        call_c(pool.acquire_gil, thread_state)
-    return call_c(pool.new_reference, pool.none)
-
-
-def exports(variant: None) -> dict[str, Any]:
-    return {
-        "launch": _launch,
-        "parallel_for": lambda pool, loop, workspace: _parallel_for(Record(Pool, pool), _loop_at(loop), workspace),
-        "serve": lambda pool, member: _serve(Record(Pool, pool), member),
-        "dismiss": lambda pool: _dismiss(Record(Pool, pool), Record(Pool, pool).address_of("workers")),
-    }
+EXPORTS = {
+    "parallel_for": lambda pool, loop, workspace: _parallel_for(Record(Pool, pool), _loop_at(loop), workspace),
+    "serve": lambda pool, member: _serve(Record(Pool, pool), member),
+    "dismiss": lambda pool: _dismiss(Record(Pool, pool), Record(Pool, pool).address_of("workers")),
+}

@@ -16,7 +16,7 @@ from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
 from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, Views, Work, for_rows, moved_through
-from softmaxx.cpu.records import KERNEL_TABLES, RUN
+from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
 
@@ -179,7 +179,11 @@ def _sweep_block(work: Work, block: Int, prepare: Any, make_step: Any) -> None:
 
 
 def _block_body(variant: Any, read: Any, step: type[Step], owner: Int, block: Int, own_workspace: Int) -> None:
-    _sweep_block(Work(variant, read, owner), block, step.prepare, step.on)
+    work = Work(variant, read, owner)
+    with simd.when(owner != own_workspace):  # another core has just written these; fetch them all at once
+        for offset in range(0, HEADER_BYTES + 256, 64):
+            memory.prefetch(owner + offset)
+    _sweep_block(work, block, step.prepare, step.on)
 
 
 @compiled
@@ -190,7 +194,7 @@ def _run_blocks(body: Int, workspace: Int, blocks: Int) -> None:
 
 def sweep(work: Work, step: type[Step]) -> None:
     plan, body = work.plan, address_of(_block_body, work.variant, work.read, step, words=3)
-    loop = Loop(body, 0, work.workspace, plan.blocks, plan.block_threads, plan.flushes_subnormals)
+    loop = Loop(body, 0, work.workspace, plan.blocks, plan.block_threads, plan.reserved, plan.flushes_subnormals)
     simd.choose(
         plan.block_threads == 1,
         lambda: _run_blocks(body, work.workspace, plan.blocks),

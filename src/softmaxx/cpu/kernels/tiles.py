@@ -12,7 +12,7 @@ from softmaxx.cpu.codegen import elements, memory, simd, trees
 from softmaxx.cpu.codegen.bridge import compiled
 from softmaxx.cpu.codegen.memory import Record, load, store
 from softmaxx.cpu.codegen.simd import Flag, Int, Value, emit, minimum
-from softmaxx.cpu.kernels.pool import Call
+from softmaxx.cpu.kernels.runtime import Call
 from softmaxx.cpu.records import HEADER_BYTES, WORD, Operand, Plan, Pool, Variant
 
 _TILE_OFFSETS = {False: 128, True: 320}  # in the header, by whether the tile is the pending one

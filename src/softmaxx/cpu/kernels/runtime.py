@@ -1,0 +1,87 @@
+"""The way in from Python: finds the arrays' data and a workspace, and runs a plan's tiles."""
+
+from typing import Any, NamedTuple
+
+from softmaxx.cpu.codegen import simd
+from softmaxx.cpu.codegen.bridge import compiled, traced
+from softmaxx.cpu.codegen.memory import (
+    Record,
+    atomic_load,
+    atomic_swap,
+    call_c,
+    compare_and_swap,
+    load,
+    on_stack,
+)
+from softmaxx.cpu.codegen.simd import Int
+from softmaxx.cpu.kernels.pool import EXPORTS, Loop, parallel_for, store_word
+from softmaxx.cpu.records import MAX_OPERANDS, WORD, WORKSPACE_BYTES, Plan, Pool
+
+_LEASE_BYTES = 128  # before a caller's workspace: a word that says it is in use, and the address of the next
+
+
+class Call(NamedTuple):
+    """A call from Python. The operands' addresses follow."""
+
+    plan: int
+    pool: int
+
+
+@traced
+def _data_of(arguments: Int, position: Int) -> Int:
+    """An array's first field, after the object header, points to its data."""
+    return load(load(arguments + WORD * position) + object.__basicsize__)
+
+
+@compiled
+def _lease_workspace(pool: Record, first_link: Int) -> Int:
+    """The list grows to the most calls that ever ran at once. Returns 0 if memory runs out."""
+    lease = atomic_load(first_link)
+    while lease:
+        if compare_and_swap(lease, 0, 1):
+            return lease
+        lease = atomic_load(lease + WORD)
+    lease = (call_c(pool.allocate_zeros, WORKSPACE_BYTES + 2 * _LEASE_BYTES, 1) + _LEASE_BYTES - 1) & -_LEASE_BYTES
+    if lease:
+        store_word(lease, 1)
+        atomic_swap(lease + WORD, atomic_swap(first_link, lease))
+    return lease
+
+
+@compiled
+def _copy_addresses(destination: Int, arguments: Int, count: Int) -> None:
+    for position in range(1, count):
+        store_word(destination + WORD * (position - 1), _data_of(arguments, position))
+
+
+def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
+    """A CPython fast-call function of a plan and its operands, all NumPy arrays."""
+    pool, plan = Record(Pool, load(pool_array + object.__basicsize__)), Record(Plan, _data_of(arguments, 0))
+    call = Record(Call, on_stack(len(Call._fields) + MAX_OPERANDS))
+    call.set(plan=plan.address, pool=pool.address)
+    _copy_addresses(call.after(0), arguments, count)
+    lease = _lease_workspace(pool, pool.address_of("workspaces"))
+
+    def run() -> Int:
+        keeps_gil = plan.releases_gil == 0
+        thread_state = simd.choose(keeps_gil, lambda: simd.constant(0), lambda: call_c(pool.release_gil))
+        tiles = Loop(
+            plan.run_tile,
+            plan.close,
+            call.address,
+            plan.tiles,
+            plan.tile_threads,
+            plan.reserved,
+            plan.flushes_subnormals,
+        )
+        parallel_for(pool, lease + _LEASE_BYTES, tiles)
+        atomic_swap(lease, 0)
+        with simd.when(~keeps_gil):
+            call_c(pool.acquire_gil, thread_state)
+        return call_c(pool.new_reference, pool.none)
+
+    return simd.choose(lease != 0, run, lambda: call_c(pool.raise_no_memory))
+
+
+def exports(variant: None) -> dict[str, Any]:
+    return {"launch": _launch, **EXPORTS}

@@ -1,0 +1,60 @@
+"""Allocates results. The memory of a very large one is reused once the user is done with it.
+
+malloc hands such blocks back to the system, and faulting fresh pages in takes longer than a softmax.
+"""
+
+import collections
+import contextlib
+import functools
+import math
+import mmap
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+_LARGE_BYTES = 32 << 20  # glibc reuses anything smaller by itself
+_HUGE_PAGE_BYTES = 2 << 20
+_spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:
+    """A function that returns a new dense array with these strides."""
+    if math.prod(shape) * dtype.itemsize >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        return functools.partial(_large_array, shape, dtype, strides)
+    spanning = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if 0 in shape or spanning == sorted(spanning, reverse=True):
+        return functools.partial(np.empty, shape, dtype)
+    return lambda: np.ndarray(shape, dtype, strides=strides)
+
+
+def _large_array(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> np.ndarray:
+    size = math.ceil(math.prod(shape) * dtype.itemsize / _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
+    pages = _take_spare(size) or _map_pages(size)
+    whole = np.frombuffer(pages, np.uint8)  # every view of the result keeps this alive
+    weakref.finalize(whole, _keep_spare, pages).atexit = False
+    return np.ndarray(shape, dtype, whole, strides=strides)
+
+
+def _take_spare(size: int) -> mmap.mmap | None:
+    with contextlib.suppress(IndexError):
+        pages = _spare.pop()
+        if size <= len(pages) <= 1.25 * size:
+            return pages
+    return None
+
+
+def _map_pages(size: int) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot allocate {size:,} bytes for the result") from error
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
+def _keep_spare(pages: mmap.mmap) -> None:
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_FREE)  # the system takes them back whenever it needs memory
+        _spare.append(pages)
