@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxx.cpu import jit, rows, threads
-from softmaxx.cpu.records import Access, Operand, Variant
+from softmaxx.cpu.records import WORD, Access, Operand, Variant
 
 
 class Kernel(NamedTuple):
@@ -48,7 +48,9 @@ def bind(
         flushes_subnormals=kernel.flushes_subnormals and not has_bfloat16,
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
-    words = np.array([*plan, *(word for size, strides in dimensions for word in (size, *strides))], np.int64)
+    numbers = [*plan, *(word for size, strides in dimensions for word in (size, *strides))]
+    words = threads.aligned_zeros(WORD * len(numbers))
+    words[:] = numbers
     launch, members = functools.partial(threads.launcher(), words), max(plan.tile_threads, plan.block_threads)
 
     def launch_on_threads(*arrays: np.ndarray) -> None:

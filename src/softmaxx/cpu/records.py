@@ -11,7 +11,7 @@ KERNEL_TABLES = 2  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
 MAX_OPERANDS = 12
 MAX_THREADS = 256
-MAILBOX_BYTES = 128  # two cache lines, which some processors fetch as a pair
+LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 
 Direction = Literal["along", "across", "packed"]
 Access = Literal["adjacent", "repeated", "strided"]
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The head of the thread pool's memory. Worker k's mailbox lies k * MAILBOX_BYTES in."""
+    """The head of the thread pool's memory. Worker k's mailbox lies k * LINE_BYTES in."""
 
     busy: int
     workers: int

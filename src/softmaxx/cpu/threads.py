@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from softmaxx.cpu import jit
-from softmaxx.cpu.records import MAILBOX_BYTES, MAX_THREADS, WORD, WORKSPACE_BYTES, Mailbox, Pool
+from softmaxx.cpu.records import LINE_BYTES, MAX_THREADS, WORD, WORKSPACE_BYTES, Mailbox, Pool
 
 _BUSY, _WORKERS, _CONSTANTS = map(Pool._fields.index, ("busy", "workers", "parallel_for"))
 _METH_FASTCALL = 0x80
@@ -24,12 +24,13 @@ _python.PyThread_allocate_lock.restype = ctypes.c_void_p
 _python.PyCFunction_NewEx.restype = ctypes.py_object
 
 
-def _aligned_zeros(size: int) -> np.ndarray:
-    raw = np.zeros(size + MAILBOX_BYTES, np.uint8)
-    return raw[-raw.ctypes.data % MAILBOX_BYTES :][:size].view(np.int64)
+def aligned_zeros(size: int) -> np.ndarray:
+    """Words that share no cache line with anything else."""
+    raw = np.zeros(size + 2 * LINE_BYTES, np.uint8)
+    return raw[-raw.ctypes.data % LINE_BYTES :][:size].view(np.int64)
 
 
-_pool = _aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, MAILBOX_BYTES // WORD)
+_pool = aligned_zeros(MAX_THREADS * LINE_BYTES).reshape(MAX_THREADS, LINE_BYTES // WORD)
 _workers: list[threading.Thread] = []
 _lock = threading.RLock()
 _chosen_count: int | None = None
@@ -112,7 +113,7 @@ def start_workers(threads: int) -> None:
 
     with _lock, contextlib.suppress(RuntimeError):  # if no thread can start, those there are do the work
         for member in range(len(_workers) + 1, threads):
-            workspace = _aligned_zeros(WORKSPACE_BYTES)
+            workspace = aligned_zeros(WORKSPACE_BYTES)
             lock = int(_pool[member, Mailbox._fields.index("lock")]) or _held_lock()
             _pool[member, : len(Mailbox._fields)] = Mailbox(0, 0, lock, workspace.ctypes.data)
             worker = threading.Thread(target=work, args=(member, workspace), name=f"softmaxx-{member}", daemon=True)

@@ -9,18 +9,10 @@ from numpy import ndarray
 from softmaxx.cpu import threads
 from softmaxx.frameworks import Axis, Op
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
-from softmaxx.frameworks.numpy_layouts import PLANS, UNCONVERTED, Key
+from softmaxx.frameworks.numpy_layouts import PREPARED, UNCONVERTED, Key, prepare
 
 
-def apply(
-    op: Op,
-    x: Any,
-    others: dict[str, Any],
-    axis: Axis,
-    dtype: np.dtype | None = None,
-    out: Any = None,
-    keepdims: bool = False,
-) -> Any:
+def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: np.dtype | None, out: Any, keepdims: bool) -> Any:
     """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
     # On small arrays this Python is most of the time, so plain arrays go by the shortest way.
     if out is None and type(x) is ndarray:
@@ -28,7 +20,7 @@ def apply(
         if others:
             for name, array in others.items():
                 key += (name, array.shape, array.strides, array.dtype) if type(array) is ndarray else UNCONVERTED
-        run, allocate = PLANS[key]
+        run, allocate = PREPARED.get(key) or prepare(key)
         if allocate is not None:
             result = allocate()
             if others:
@@ -53,7 +45,7 @@ def _convert_and_apply(op: Op, given: dict[str, Any], axis: Axis, dtype: Any, ou
     if out is not None:
         if not out.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array, or leave it out")
-        run = PLANS[(*key, "out", out.shape, out.strides, out.dtype)].run
+        run, _ = prepare((*key, "out", out.shape, out.strides, out.dtype))
         if run is not None and not _clobbers(out, inputs.values()):
             return run(*inputs.values(), out)
     results = apply(op, inputs.pop("x"), inputs, axis, dtype, None, keepdims)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -23,33 +23,30 @@ Key = tuple[Any, ...]  # op, axis, dtype, keepdims, thread count; then the descr
 UNCONVERTED = ("", (), (), np.dtype(object))  # describes an input that is no plain array of numbers yet
 
 
-class Prepared(NamedTuple):
-    """`run` takes the arrays that were described and returns the results. It is None if they will not do as they
-    are: an input needs converting, or `out` must be filled by a copy. If there is an `allocate`, `run` instead
-    takes one more array, from it, and fills that."""
+# (run, allocate). `run` takes the arrays that were described and returns the results. It is None if they will not
+# do as they are: an input needs converting, or `out` must be filled by a copy. If there is an `allocate`, `run`
+# instead takes one more array, from it, and fills that.
+Prepared = tuple[Any, Callable[[], np.ndarray] | None]
 
-    run: Any
-    allocate: Callable[[], np.ndarray] | None = None
+PREPARED: dict[Key, Prepared] = {}
 
 
-class _Plans(dict[Key, Prepared]):
-    """A cache whose hits run no Python."""
-
-    def __missing__(self, key: Key) -> Prepared:
-        if len(self) >= 4096:
-            self.clear()
+def prepare(key: Key) -> Prepared:
+    """Remembers its answers in PREPARED, where a caller in a hurry can look first."""
+    prepared = PREPARED.get(key)
+    if prepared is None:
+        if len(PREPARED) >= 4096:
+            PREPARED.clear()
         op, axis, dtype, keepdims = key[:4]
-        prepared = self[key] = _prepare(op, axis, dtype, keepdims, [key[i : i + 4] for i in range(5, len(key), 4)])
-        return prepared
-
-
-PLANS = _Plans()
+        arrays = [key[start : start + 4] for start in range(5, len(key), 4)]
+        prepared = PREPARED[key] = _prepare(op, axis, dtype, keepdims, arrays)
+    return prepared
 
 
 def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays: Sequence[Description]) -> Prepared:
     inputs = [array for array in arrays if array[0] != "out"]
     if any(array[3].hasobject for array in inputs):
-        return Prepared(None)
+        return None, None
     shape = _common_shape(op, inputs)
     axes = _axes(axis, shape)
     arguments = [_argument(op, array, shape, axes) for array in inputs]
@@ -78,7 +75,7 @@ def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays:
         segment_sizes = _segment_sizes(shape, axes, arguments)
         arguments[len(inputs)] = calls.Argument("out", out_dtype, out_strides, False)
         if _segment_sizes(shape, axes, arguments) != segment_sizes:
-            return Prepared(None)
+            return None, None
     compute = np.dtype(np.float64 if is_wide else np.float32)
     run = (
         functools.partial(_fill_empty_rows, op)
@@ -87,8 +84,8 @@ def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays:
     )
     gives_scalar = not shape or (bool(op.row_results) and not keepdims and len(axes) == len(shape))
     if len(allocators) == 1 and not has_out and not gives_scalar:
-        return Prepared(run, allocators[0])
-    return Prepared(functools.partial(_run_for_results, run, allocators[has_out:], has_out))
+        return run, allocators[0]
+    return functools.partial(_run_for_results, run, allocators[has_out:], has_out), None
 
 
 def _run_for_results(run: Callable[..., None], allocators: Sequence[Any], has_out: bool, *arrays: np.ndarray) -> Any:

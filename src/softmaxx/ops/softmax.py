@@ -66,7 +66,7 @@ def softmax(
     """
     op = APPROXIMATE_SOFTMAX if approx else SOFTMAX
     if temperature is _ONE and bias is where is dtype is None and type(axis) is int and not check_finite:
-        return apply(op, x, {}, axis, None, out)  # nothing to check, and on a small array a call is dear
+        return apply(op, x, {}, axis, None, out, False)  # nothing to check, and on a small array a call is dear
     return _normalise(op, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
@@ -87,7 +87,7 @@ def log_softmax(
     Dropped entries give -inf, even if the whole row is dropped.
     """
     if temperature is _ONE and bias is where is dtype is None and type(axis) is int and not check_finite:
-        return apply(LOG_SOFTMAX, x, {}, axis, None, out)
+        return apply(LOG_SOFTMAX, x, {}, axis, None, out, False)
     return _normalise(LOG_SOFTMAX, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
@@ -154,7 +154,7 @@ def _normalise(
     if temperature is not _ONE:
         others |= checks.temperature(temperature)
     axis = axis if type(axis) is int else checks.axis(axis)
-    return apply(op, x, others, axis, None if dtype is None else checks.float_dtype(dtype), out)
+    return apply(op, x, others, axis, None if dtype is None else checks.float_dtype(dtype), out, False)
 
 
 def _check_finite(x: Any, others: dict[str, Any], dtype: Any) -> None:

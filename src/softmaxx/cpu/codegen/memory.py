@@ -9,7 +9,7 @@ from llvmlite import ir
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.bridge import traced
 from softmaxx.cpu.codegen.simd import I32, I64, Flag, Int, Value, as_value, call, emit, llvm_type
-from softmaxx.cpu.records import WORD
+from softmaxx.cpu.records import LINE_BYTES, WORD
 
 _ANY_ALIGNMENT = ir.IntType(32)(1)
 
@@ -84,10 +84,10 @@ def prefetch(address: Int) -> None:
 
 
 def on_stack(words: int) -> Value:
-    """The address of space that lasts until the traced function returns."""
+    """The address of space, on cache lines of its own, that lasts until the traced function returns."""
     with emit.builder.goto_entry_block():
-        space = emit.builder.alloca(ir.ArrayType(llvm_type(I64), words))
-    space.align = 64
+        space = emit.builder.alloca(ir.ArrayType(llvm_type(I64), words + -words % (LINE_BYTES // WORD)))
+    space.align = LINE_BYTES
     return Value(emit.builder.ptrtoint(space, llvm_type(I64)), I64)
 
 

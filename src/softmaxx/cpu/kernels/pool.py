@@ -19,7 +19,7 @@ from softmaxx.cpu.codegen.memory import (
     store,
 )
 from softmaxx.cpu.codegen.simd import Int
-from softmaxx.cpu.records import MAILBOX_BYTES, WORD, Mailbox, Pool
+from softmaxx.cpu.records import LINE_BYTES, WORD, Mailbox, Pool
 
 IDLE, ASLEEP, RUNNING, DISMISSED = range(4)  # any other state is the address of a loop on offer
 SPINS = 4000  # about 0.1 ms: bridges the gap between calls in a loop, and wastes little otherwise
@@ -46,14 +46,14 @@ def parallel_for(pool: Record, workspace: Int, loop: Loop) -> None:
 
 @traced
 def _mailbox(pool: Record, member: Int) -> Record:
-    return Record(Mailbox, pool.address + member * MAILBOX_BYTES)
+    return Record(Mailbox, pool.address + member * LINE_BYTES)
 
 
 @traced
 def _next_index(pool: Record, member: Int) -> Int:
     """The address of a member's counter. Mailbox 0 is the pool's head, so the caller's is its last word."""
     own = _mailbox(pool, member).address_of("next_index")
-    return simd.where(member == 0, pool.address + MAILBOX_BYTES - WORD, own)
+    return simd.where(member == 0, pool.address + LINE_BYTES - WORD, own)
 
 
 @traced

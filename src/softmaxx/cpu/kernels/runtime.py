@@ -15,9 +15,8 @@ from softmaxx.cpu.codegen.memory import (
 )
 from softmaxx.cpu.codegen.simd import Int
 from softmaxx.cpu.kernels.pool import EXPORTS, Loop, parallel_for, store_word
-from softmaxx.cpu.records import MAX_OPERANDS, WORD, WORKSPACE_BYTES, Plan, Pool
+from softmaxx.cpu.records import LINE_BYTES, MAX_OPERANDS, WORD, WORKSPACE_BYTES, Plan, Pool
 
-_LEASE_BYTES = 128  # before a caller's workspace: a word that says it is in use, and the address of the next
 
 
 class Call(NamedTuple):
@@ -35,13 +34,16 @@ def _data_of(arguments: Int, position: Int) -> Int:
 
 @compiled
 def _lease_workspace(pool: Record, first_link: Int) -> Int:
-    """The list grows to the most calls that ever ran at once. Returns 0 if memory runs out."""
+    """A lease is the line before a workspace: a word that says it is in use, and the address of the next.
+
+    The list grows to the most calls that ever ran at once. Returns 0 if memory runs out.
+    """
     lease = atomic_load(first_link)
     while lease:
         if compare_and_swap(lease, 0, 1):
             return lease
         lease = atomic_load(lease + WORD)
-    lease = (call_c(pool.allocate_zeros, WORKSPACE_BYTES + 2 * _LEASE_BYTES, 1) + _LEASE_BYTES - 1) & -_LEASE_BYTES
+    lease = (call_c(pool.allocate_zeros, WORKSPACE_BYTES + 2 * LINE_BYTES, 1) + LINE_BYTES - 1) & -LINE_BYTES
     if lease:
         store_word(lease, 1)
         atomic_swap(lease + WORD, atomic_swap(first_link, lease))
@@ -74,7 +76,7 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
             plan.reserved,
             plan.flushes_subnormals,
         )
-        parallel_for(pool, lease + _LEASE_BYTES, tiles)
+        parallel_for(pool, lease + LINE_BYTES, tiles)
         atomic_swap(lease, 0)
         with simd.when(~keeps_gil):
             call_c(pool.acquire_gil, thread_state)
