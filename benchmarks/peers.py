@@ -37,7 +37,24 @@ def scipy(case, x, options):
     return lambda: function(_logits(x, np.where, **options), case.axis)
 
 
+def _reduceat_softmax(x, ids):
+    starts = np.flatnonzero(np.concatenate(([True], ids[1:] != ids[:-1])))
+    sizes = np.diff(starts, append=len(ids))
+    exps = np.exp(x - np.repeat(np.maximum.reduceat(x, starts), sizes, 0))
+    exps /= np.repeat(np.add.reduceat(exps, starts), sizes, 0)
+    return exps
+
+
+def _sort_and_reduceat_softmax(x, ids):
+    order, result = np.argsort(ids), np.empty_like(x)
+    result[order] = _reduceat_softmax(x.take(order, 0), ids.take(order))
+    return result
+
+
 def numpy(case, x, options):
+    if "segment_ids" in options:
+        function = _reduceat_softmax if case.option.startswith("sorted") else _sort_and_reduceat_softmax
+        return functools.partial(function, x, options["segment_ids"])
     return lambda: np.logaddexp.reduce(x + options["bias"], case.axis)
 
 

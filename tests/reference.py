@@ -62,3 +62,12 @@ def bound(dtype):
 
 def logits(shape, dtype=np.float32, spread=3.0, offset=0.0, seed=0):
     return (np.random.default_rng(seed).standard_normal(shape) * spread + offset).astype(dtype)
+
+
+def by_segment(name, x, ids):
+    """segment_softmax or segment_log_softmax, one group at a time."""
+    function, exact = globals()[name.removeprefix("segment_")], widen(x)
+    order = np.argsort(ids, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
+        exact[members] = function(x[members], 0)
+    return exact

@@ -31,11 +31,8 @@ def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
     return Operand(argument.name, dtype, access, argument.per_row)
 
 
-def bind(
-    kernel: Kernel, compute: np.dtype, shape: Sequence[int], axes: Sequence[int], arguments: Sequence[Argument]
-) -> Callable[..., None]:
-    """A function of the arguments' arrays. The first one's strides set the order of work. None may be empty."""
-    layout = rows.arrange(shape, axes, [argument.strides for argument in arguments])
+def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument]) -> Callable[..., None]:
+    """A function of the arguments' arrays, none of which may be empty."""
     plan = rows.divide(layout, jit.vector_bytes() // compute.itemsize, compute.itemsize, threads.count)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     address_of = jit.load(

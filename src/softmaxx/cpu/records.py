@@ -13,7 +13,9 @@ MAX_OPERANDS = 12
 MAX_THREADS = 256
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 
-Direction = Literal["along", "across", "packed"]
+# How vectors lie: along a row; across rows, a lane each; across short rows that are first transposed into the
+# workspace; or along rows whose first and last columns the operand "bounds" gives.
+Direction = Literal["along", "across", "packed", "ragged"]
 Access = Literal["adjacent", "repeated", "strided"]
 
 
@@ -56,6 +58,7 @@ class Plan(NamedTuple):
     pieces_per_segment: int
     piece_length: int
     band: int
+    lookahead: int  # columns
     table_bytes: int
     stash_offset: int
     stash_columns: int

@@ -17,11 +17,13 @@ from softmaxx.cpu.records import (
 LONGEST_PACKED_ROW = 48
 TILE_ELEMENTS = 8192
 PACKED_TILE_ELEMENTS = 2048
-WIDEST_TILE = 1024
-BLOCK_LENGTH = {"along": 8192, "across": 256, "packed": LONGEST_PACKED_ROW}
+MOST_TILE_ROWS = 1024
+BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
+LOOKAHEAD = {"along": 512, "across": 3 * RUN}  # columns to prefetch, once the data outgrows CACHED_BYTES
+CACHED_BYTES = 4 << 20
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
-RESERVED_ELEMENTS = 100_000
+RESERVED_ELEMENTS = 100_000  # the end of a thread's share, which others leave to it
 TABLES_BYTES = 1 << 20
 STASH_BYTES = 1 << 20
 assert HEADER_BYTES + TABLES_BYTES + STASH_BYTES < WORKSPACE_BYTES
@@ -78,64 +80,80 @@ def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequenc
     return Layout("packed" if is_short else "along", kept or [single], reduced)
 
 
-def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan:
-    """The plan's sizes. What decides the order of a row's sum must depend on that row's layout alone."""
-    direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
-    slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
-    length = columns * segments
-    elements = slabs * rows * length
-    threads = max(1, min(most_threads, elements // ELEMENTS_PER_THREAD))
+def ragged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:
+    """For a shape of (slabs, groups, columns), where each group covers only some of the columns."""
+    slabs, groups, columns = (Dimension(size, tuple(each[axis] for each in strides)) for axis, size in enumerate(shape))
+    return Layout("ragged", [groups, slabs], [columns])
 
-    block_length = max(BLOCK_LENGTH[direction], _ceil_div(length, MOST_BLOCKS))
-    pieces_per_segment = _ceil_div(columns, block_length)
-    granule = lanes if direction == "packed" else RUN if direction == "across" else RUN * lanes
-    piece_length = _round_up(_ceil_div(columns, pieces_per_segment), granule)
+
+class _Cuts(NamedTuple):
+    piece_length: int
+    pieces_per_segment: int
+    pieces: int
+    pieces_per_block: int
+    blocks: int
+
+
+def _cut_row(direction: Direction, columns: int, segments: int, lanes: int) -> _Cuts:
+    """This fixes the order of a row's sum, so it must depend on nothing but that row's layout."""
+    length = columns * segments
+    block_length = max(BLOCK_LENGTH.get(direction, length), _ceil_div(length, MOST_BLOCKS))
+    granule = {"packed": lanes, "across": RUN}.get(direction, RUN * lanes)
+    piece_length = _round_up(_ceil_div(columns, _ceil_div(columns, block_length)), granule)
     pieces_per_segment = _ceil_div(columns, piece_length)
     pieces = segments * pieces_per_segment
-    pieces_per_block = _ceil_div(pieces, min(MOST_BLOCKS, _ceil_div(length, block_length)))
-    blocks = _ceil_div(pieces, pieces_per_block)
-    stash_columns = pieces * piece_length
+    pieces_per_block = _ceil_div(pieces, _ceil_div(length, block_length))
+    return _Cuts(piece_length, pieces_per_segment, pieces, pieces_per_block, _ceil_div(pieces, pieces_per_block))
 
-    if direction == "along":
-        tile_rows = max(1, TILE_ELEMENTS // length)
-    elif direction == "packed":
-        tile_rows = _round_up(PACKED_TILE_ELEMENTS // piece_length, lanes)
+
+def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan:
+    """A plan with all but the kernel filled in."""
+    direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
+    slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
+    length = _ceil_div(columns, rows) if direction == "ragged" else columns * segments
+    elements = slabs * rows * length
+    threads = max(1, min(most_threads, elements // ELEMENTS_PER_THREAD))
+    cuts = _cut_row(direction, columns, segments, lanes)
+
+    if direction == "packed":
+        tile_rows = _round_up(PACKED_TILE_ELEMENTS // cuts.piece_length, lanes)
+    elif direction != "across":
+        tile_rows = max(1, min(MOST_TILE_ROWS // 4, TILE_ELEMENTS // length))
+    elif cuts.blocks < threads:  # only tiles can occupy the threads
+        tile_rows = min(MOST_TILE_ROWS, _round_up(_ceil_div(rows, _ceil_div(threads, slabs)), lanes))
     else:
-        tile_rows = WIDEST_TILE
-        if blocks < threads:  # only tiles can occupy the threads
-            tile_rows = min(tile_rows, _round_up(_ceil_div(rows, _ceil_div(threads, slabs)), lanes))
-    tile_rows = min(rows, tile_rows, TABLES_BYTES // (TABLE_ROW_BYTES * (KERNEL_TABLES + blocks)) // lanes * lanes)
+        tile_rows = MOST_TILE_ROWS
+    tables = KERNEL_TABLES + cuts.blocks
+    tile_rows = min(rows, tile_rows, TABLES_BYTES // (TABLE_ROW_BYTES * tables) // lanes * lanes)
     tiles_per_slab = _ceil_div(rows, tile_rows)
     tiles = slabs * tiles_per_slab
 
-    def rounds(tasks: int) -> float:
+    def slowest_share(tasks: int) -> float:
         return _ceil_div(tasks, threads) / tasks
 
-    shares_blocks = rounds(blocks) < 0.8 * rounds(tiles)
+    shares_blocks = slowest_share(cuts.blocks) < 0.8 * slowest_share(tiles)
     table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
-    stashed_rows = tile_rows if direction == "along" else _round_up(tile_rows, lanes)
-    stash_bytes = stashed_rows * stash_columns * itemsize
+    stash_columns = cuts.pieces * cuts.piece_length
+    stash_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * stash_columns * itemsize
+    streams = elements * itemsize > CACHED_BYTES and (direction == "along" or cuts.blocks > 1)
     return Plan(
         run_tile=0,
         close=0,
         flushes_subnormals=0,
         releases_gil=elements > 4096,
         tile_threads=1 if shares_blocks else min(threads, tiles),
-        block_threads=min(threads, blocks) if shares_blocks else 1,
-        reserved=RESERVED_ELEMENTS * (tiles * blocks if shares_blocks else tiles) // elements,
+        block_threads=min(threads, cuts.blocks) if shares_blocks else 1,
+        reserved=RESERVED_ELEMENTS * (tiles * cuts.blocks if shares_blocks else tiles) // elements,
         kept_dimensions=len(layout.kept) - 1,
         reduced_dimensions=len(layout.reduced) - 1,
         tiles=tiles,
         tiles_per_slab=tiles_per_slab,
         tile_rows=tile_rows,
-        blocks=blocks,
-        pieces=pieces,
-        pieces_per_block=pieces_per_block,
-        pieces_per_segment=pieces_per_segment,
-        piece_length=piece_length,
-        band=2 * RUN if direction == "across" and tile_rows > lanes else piece_length,
+        band=RUN if direction == "across" and tile_rows > lanes else cuts.piece_length,
+        lookahead=LOOKAHEAD[direction] if streams else 0,
         table_bytes=table_bytes,
-        stash_offset=HEADER_BYTES + (KERNEL_TABLES + blocks) * table_bytes,
+        stash_offset=HEADER_BYTES + tables * table_bytes,
         stash_columns=stash_columns,
-        stash_bytes=stash_bytes if stash_bytes <= STASH_BYTES else 0,
+        stash_bytes=stash_bytes if stash_bytes <= STASH_BYTES and direction != "ragged" else 0,
+        **cuts._asdict(),
     )

@@ -16,4 +16,5 @@ class Op:
     row_results: tuple[tuple[str, float], ...] = ()  # one number a row: the name, and the value for an empty row
     row_inputs: tuple[str, ...] = ()  # a scalar, or one number a row
     widening_inputs: tuple[str, ...] = ()  # may have a larger shape than x
+    matching_inputs: tuple[str, ...] = ()  # must have exactly x's shape
     computes_in_float64: bool = False

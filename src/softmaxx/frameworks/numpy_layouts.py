@@ -80,7 +80,7 @@ def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays:
     run = (
         functools.partial(_fill_empty_rows, op)
         if 0 in shape
-        else calls.bind(op.kernel, compute, shape, axes, arguments)
+        else calls.bind(op.kernel, compute, _layout(shape, axes, arguments), arguments)
     )
     gives_scalar = not shape or (bool(op.row_results) and not keepdims and len(axes) == len(shape))
     if len(allocators) == 1 and not has_out and not gives_scalar:
@@ -100,9 +100,13 @@ def _fill_empty_rows(op: Op, *arrays: np.ndarray) -> None:
         result.fill(value)
 
 
+def _layout(shape: Shape, axes: Shape, arguments: Sequence[calls.Argument]) -> rows.Layout:
+    return rows.arrange(shape, axes, [each.strides for each in arguments])
+
+
 def _segment_sizes(shape: Shape, axes: Shape, arguments: Sequence[calls.Argument]) -> list[int]:
     """These fix the order of a row's sum, which `out` must not change."""
-    return [size for size, _ in rows.arrange(shape, axes, [each.strides for each in arguments]).reduced]
+    return [size for size, _ in _layout(shape, axes, arguments).reduced]
 
 
 def _common_shape(op: Op, inputs: Sequence[Description]) -> Shape:
@@ -139,6 +143,8 @@ def _argument(op: Op, array: Description, common: Shape, axes: Shape) -> calls.A
             raise ValueError(
                 f"{name} has shape {shape}; pass a scalar, or one per row in shape {without} or {with_ones}"
             )
+    if name in op.matching_inputs and shape != common:
+        raise ValueError(f"{name} has shape {shape}; it needs that of the first argument, {common}")
     missing = len(common) - len(shape)
     if missing < 0 or any(size not in (1, full) for size, full in zip(shape, common[missing:], strict=True)):
         raise ValueError(f"{name} has shape {shape}, which does not broadcast to x's {common}")

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from softmaxx.cpu.codegen.simd import F32, F64, Int, Value, maximum, where
-from softmaxx.cpu.kernels.sweeps import Partials, Piece, Step
+from softmaxx.cpu.codegen.simd import F32, F64, Value, maximum, where
+from softmaxx.cpu.kernels.sweeps import Reduction
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work
 
 
@@ -41,24 +41,9 @@ class Top:
         return Top(maximum(other.logit, self.logit))
 
 
-@dataclasses.dataclass(frozen=True)
-class FindTop(Step):
-    partials: Partials
+class FindTop(Reduction):
+    summary = Top
 
-    @classmethod
-    def prepare(cls, work: Work, block: Int) -> None:
-        Partials.of(work, Top, block).clear()
-
-    @classmethod
-    def on(cls, work: Work, block: Int, index: Int) -> FindTop:
-        return cls(Piece.of(work, work.current, index), Partials.of(work, Top, block))
-
-    def begin(self, row: Int) -> Top:
-        return self.partials.resume(row)
-
-    def advance(self, top: Top, spots: tuple[Spot, ...]) -> Top:
+    def absorb(self, top: Top, settings: None, spots: tuple[Spot, ...]) -> Top:
         # A NaN may hide its neighbours in the run, which is harmless: it makes the whole row NaN anyway.
         return top.merge(Top(functools.reduce(maximum, (self.piece.read(spot, -math.inf)[0] for spot in spots))))
-
-    def end(self, top: Top, row: Int) -> None:
-        self.partials.suspend(row, top)

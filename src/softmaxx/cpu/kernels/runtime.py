@@ -18,7 +18,6 @@ from softmaxx.cpu.kernels.pool import EXPORTS, Loop, parallel_for, store_word
 from softmaxx.cpu.records import LINE_BYTES, MAX_OPERANDS, WORD, WORKSPACE_BYTES, Plan, Pool
 
 
-
 class Call(NamedTuple):
     """A call from Python. The operands' addresses follow."""
 

@@ -19,8 +19,9 @@ from softmaxx.cpu.codegen.memory import call_c
 from softmaxx.cpu.codegen.simd import F64, Flag, Int, Value, fma, maximum, minimum, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
+from softmaxx.cpu.kernels.packing import pack, unpack
 from softmaxx.cpu.kernels.scaling import FAR, Scaling, Tempering, distance
-from softmaxx.cpu.kernels.sweeps import Partials, Piece, Step, pack, summarise, sweep, unpack
+from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Step, partials, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Work, for_all_rows
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
@@ -36,12 +37,8 @@ def _stashes(work: Work) -> bool:
     return work.variant.stashes and work.has("out") and work.variant.options != "log"
 
 
-def _tolerance(work: Work) -> float:
-    """The relative error allowed to polynomials."""
-    if work.variant.options == "approx":
-        return 3e-4
-    results = [operand.dtype for operand in work.variant.operands if operand.name in ("out", "logsumexp")]
-    return 2.0**-14 if results[0].endswith(("f2", "bfloat16")) else float(np.finfo(work.dtype).eps) / 3
+def _defers_writing(work: Work) -> bool:
+    return work.has("out") and not work.is_packed and not work.is_ragged
 
 
 def _headroom(work: Work) -> int:
@@ -57,14 +54,8 @@ def _ceiling(work: Work) -> int:
     return int(np.finfo(work.dtype).maxexp) - 8
 
 
-def _temperature(work: Work, row: Int) -> Value | None:
-    if not work.has("temperature"):
-        return None
-    return work.views(work.current)["temperature"].load(work.rows_from(row)).to(F64)
-
-
 def _scaling(work: Work, reference: Value, row: Int) -> Scaling:
-    return Scaling.around(reference, _temperature(work, row), _headroom(work))
+    return Scaling.around(reference, work.temperature(row), _headroom(work))
 
 
 def _scalings(work: Work) -> Table:
@@ -84,7 +75,7 @@ def _distances(logits: list[Value], origin: Value, scaling: Scaling, is_extreme:
 
 def _exps(work: Work, logits: list[Value], scaling: Scaling, is_extreme: Flag) -> list[Value]:
     distances = _distances(logits, scaling.offset, scaling, is_extreme, logits)
-    return scaling.exp(simd.join(distances), _tolerance(work)).split(len(logits))
+    return scaling.exp(simd.join(distances), work.tolerance()).split(len(logits))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,30 +173,25 @@ class Write(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sum(Step):
+class Sum(Reduction):
     """Sums the current tile's exponentials, and meanwhile writes the pending tile if there is one."""
 
-    partials: Partials
+    summary = Sums
     scalings: Table
     is_extreme: Flag
     write: Write | None
 
     @classmethod
-    def prepare(cls, work: Work, block: Int) -> None:
-        Partials.of(work, Sums, block).clear()
-
-    @classmethod
     def on(cls, work: Work, block: Int, index: Int) -> Sum:
-        write = Write.on(work, block, index) if work.has("out") and not work.is_packed else None
-        piece, partials = Piece.of(work, work.current, index), Partials.of(work, Sums, block)
-        return cls(piece, partials, _scalings(work), work.current.is_extreme != 0, write)
+        piece, table = Piece.of(work, work.current, index), partials(work, Sums, block)
+        write = Write.on(work, block, index) if _defers_writing(work) else None
+        return cls(piece, table, _scalings(work), work.current.is_extreme != 0, write)
 
-    def begin(self, row: Int) -> Any:
-        scaling = self.scalings.load(row, self.piece.work.sweeps_across)
-        return self.partials.resume(row), scaling, self.write and self.write.begin(row)
+    def settings(self, row: Int) -> Any:
+        return self.scalings.load(row, self.piece.work.sweeps_across), self.write and self.write.begin(row)
 
-    def advance(self, state: Any, spots: tuple[Spot, ...]) -> Any:
-        (sums, scaling, writer), work = state, self.piece.work
+    def absorb(self, sums: Sums, settings: Any, spots: tuple[Spot, ...]) -> Sums:
+        (scaling, writer), work = settings, self.piece.work
         logits = [self.piece.read(spot, -math.inf)[0] for spot in spots]
         if self.write:
             with simd.when(self.write.piece.rows != 0):
@@ -214,17 +200,15 @@ class Sum(Step):
         if _stashes(work):
             for spot, exp in zip(spots, exps, strict=True):
                 self.piece.stash.store(spot, exp)
-        return sums.plus(logits, exps), scaling, writer
-
-    def end(self, state: Any, row: Int) -> None:
-        self.partials.suspend(row, state[0])
+        return sums.plus(logits, exps)
 
 
 def _guess(work: Work, row: Int) -> tuple[Value, Scaling, Value]:
     """The rows' first logits, the scaling around them, and whether it can stand in for the maximum's."""
     (first,) = Piece.of(work, work.current, simd.constant(0)).read(work.rows_from(row), -math.inf)
     scaling = _scaling(work, first, row)
-    return first, scaling, scaling.is_ordinary & (abs(scaling.binary_orders(first)) < FAR - 1024)
+    is_usable = scaling.is_ordinary & (abs(scaling.binary_orders(first)) < FAR - 1024)
+    return first, scaling, is_usable & (not work.is_ragged)  # column 0 is no part of most ragged rows
 
 
 @traced
@@ -248,7 +232,7 @@ def _scale_by_top(work: Work, row: Int) -> Flag:
 
 
 def _store_logsumexp(work: Work, row: Int, top: Value, log_sum: Value) -> None:
-    views, spot, temperature = work.views(work.current), work.rows_from(row), _temperature(work, row)
+    views, spot, temperature = work.views(work.current), work.rows_from(row), work.temperature(row)
     result = (top.to(F64) if temperature is None else top.to(F64) / temperature) + log_sum
     views["logsumexp"].store(spot, result)
     if work.has("sign"):
@@ -262,7 +246,7 @@ def _finish(work: Work, row: Int) -> Flag:
     total = sums.total()
     has_no_limit = (scaling.offset == math.inf) & (total > 1.5 * 2.0 ** _headroom(work))  # several +inf
     if _takes_logs(work):
-        log_sum = sums.log_over_largest(_tolerance(work))
+        log_sum = sums.log_over_largest(work.tolerance())
         if work.has("logsumexp"):
             _store_logsumexp(work, row, sums.top, log_sum)
     if work.variant.options == "log":
@@ -304,7 +288,7 @@ def _write_pending(work: Work) -> None:
 
 
 @compiled
-def _run_tile(work: Work, writes: Flag) -> None:
+def _run_tile(work: Work, writes: Flag, defers_writing: Flag) -> None:
     if work.pending.rows != work.current.rows:  # only tiles of one size can share a sweep
         _write_pending(work)
     pack(work)
@@ -319,7 +303,7 @@ def _run_tile(work: Work, writes: Flag) -> None:
         guessing = False
     if writes:
         work.defer_tile()
-    if work.is_packed:
+    if not defers_writing:
         _write_pending(work)
 
 
@@ -327,6 +311,6 @@ def exports(variant: Variant) -> dict[str, Any]:
     def run_tile(call: Int, index: Int, workspace: Int) -> None:
         work = Work(variant, read_logits, workspace)
         work.open_tile(call, index)
-        _run_tile(work, work.has("out"))
+        _run_tile(work, work.has("out"), _defers_writing(work))
 
     return {"run_tile": run_tile, "close": lambda workspace: _write_pending(Work(variant, read_logits, workspace))}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 from softmaxx.cpu.codegen import memory, simd, trees
 from softmaxx.cpu.codegen.bridge import address_of, compiled, traced
@@ -16,7 +16,7 @@ from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
 from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, Views, Work, for_rows, moved_through
-from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN
+from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN, WORD
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
 
@@ -31,6 +31,7 @@ class Piece:
     packed: tuple[Buffer, ...]
     rows: Int
     length: Int
+    lookahead: Int
 
     @staticmethod
     def of(work: Work, tile: Record, index: Int) -> Piece:
@@ -38,24 +39,31 @@ class Piece:
         if work.is_packed:
             inputs = len(work.read(views, work.rows_from(0), work.dtype))
             packed = tuple(work.buffer(FIRST_PACKED + i) for i in range(inputs))
-            return Piece(work, views, work.buffer(STASH), packed, tile.rows, columns.size)
+            return Piece(work, views, work.buffer(STASH), packed, tile.rows, columns.size, 0)
         start = index % plan.pieces_per_segment * plan.piece_length
         segment, first_reduced = index // plan.pieces_per_segment, 2 + plan.kept_dimensions
         views = moved_through(views.moved(start, columns), segment, work, first_reduced, plan.reduced_dimensions)
         stash = work.buffer(STASH, index * plan.piece_length)
-        return Piece(work, views, stash, (), tile.rows, minimum(plan.piece_length, columns.size - start))
+        return Piece(
+            work, views, stash, (), tile.rows, minimum(plan.piece_length, columns.size - start), plan.lookahead
+        )
 
     def read(self, spot: Spot, padding: float) -> tuple[Value, ...]:
         """The kernel's inputs. Past the end of a row, the first of them is `padding`."""
         if self.packed:
             return tuple(buffer.load(spot) for buffer in self.packed)
+        self.views["x"].prefetch(spot, self.lookahead)
         first, *others = self.work.read(self.views, spot, self.work.dtype)
         if spot.count is not None and not spot.across:
             first = where(memory.first_lanes(spot.count, first.lanes), first, padding)
         return first, *others
 
     def write(self, spot: Spot, value: Value) -> None:
-        (self.packed[0] if self.packed else self.views["out"]).store(spot, value)
+        if self.packed:
+            self.packed[0].store(spot, value)
+        else:
+            self.views["out"].prefetch(spot, self.lookahead)
+            self.views["out"].store(spot, value)
 
     @property
     def row_step(self) -> int:
@@ -70,11 +78,15 @@ class Piece:
         count = minimum(self.work.lanes, self.rows - row) if across else None
         return tuple(Spot(row, column + i * self.column_step, count, across) for i in range(RUN))
 
-    def single(self, row: Int, column: Int) -> tuple[Spot, ...]:
+    def single(self, row: Int, column: Int, stop: Int) -> tuple[Spot, ...]:
         across = self.work.sweeps_across
-        return (
-            Spot(row, column, minimum(self.work.lanes, self.rows - row if across else self.length - column), across),
-        )
+        return (Spot(row, column, minimum(self.work.lanes, self.rows - row if across else stop - column), across),)
+
+    def bound(self, row: Int, column: Int) -> Int:
+        """Where a band's edge falls in a row. A ragged row has one band, which ends where the next row starts."""
+        if self.work.is_ragged:
+            return memory.load(self.views["bounds"].address + WORD * where(column == 0, row, row + 1))
+        return minimum(column, self.length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,49 +113,70 @@ class Step:
         """Runs after each row."""
 
 
+@traced
+def partials(work: Work, summary: Any, block: Int) -> Table:
+    return work.table(KERNEL_TABLES + block, summary.empty(work))
+
+
 @dataclasses.dataclass(frozen=True)
-class Partials:
-    """What one block has gathered about each row: some summary class with `empty(work)` and `merge`."""
+class Reduction(Step):
+    """A step that gathers a summary of each row of the current tile, for `summarise` to hand out afterwards.
 
-    work: Work
+    Its state is the summary so far, and whatever `settings` gives for the row.
+    """
+
+    summary: ClassVar[Any]  # a class with `empty(work)` and `merge(other)`
+    partials: Table
+
+    @classmethod
+    def on(cls, work: Work, block: Int, index: Int) -> Any:
+        return cls(Piece.of(work, work.current, index), partials(work, cls.summary, block))
+
+    @classmethod
+    def prepare(cls, work: Work, block: Int) -> None:
+        for_rows(_Fill(partials(work, cls.summary, block), cls.summary), work)
+
+    def settings(self, row: Int) -> Any:
+        return None
+
+    def absorb(self, gathered: Any, settings: Any, spots: tuple[Spot, ...]) -> Any:
+        raise NotImplementedError
+
+    def begin(self, row: Int) -> Any:
+        work = self.piece.work
+        gathered = self.partials.load(row, work.sweeps_across)
+        if not work.sweeps_across:  # what earlier pieces gathered goes in one lane
+            in_first_lane = functools.partial(where, memory.first_lanes(1, work.lanes))
+            gathered = trees.each(in_first_lane, gathered, self.summary.empty(work))
+        return gathered, self.settings(row)
+
+    def advance(self, state: Any, spots: tuple[Spot, ...]) -> Any:
+        gathered, settings = state
+        return self.absorb(gathered, settings, spots), settings
+
+    def end(self, state: Any, row: Int) -> None:
+        work, gathered = self.piece.work, state[0]
+        for _ in range(0 if work.sweeps_across else work.lanes.bit_length() - 1):
+            lower, upper = (trees.each(lambda value, half=half: value.split(2)[half], gathered) for half in (0, 1))
+            gathered = lower.merge(upper)
+        self.partials.store(row, gathered)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fill:
+    partials: Table
     summary: Any
-    table: Table
-
-    @staticmethod
-    def of(work: Work, summary: Any, block: Int) -> Partials:
-        return Partials(work, summary, work.table(KERNEL_TABLES + block, summary.empty(work)))
 
     def __call__(self, work: Work, row: Int) -> None:
-        self.table.store(row, self.summary.empty(work))
-
-    def clear(self) -> None:
-        for_rows(self, self.work)
-
-    def resume(self, row: Int) -> Any:
-        if self.work.sweeps_across:
-            return self.table.load(row)
-        first = memory.first_lanes(1, self.work.lanes)
-        return trees.each(functools.partial(where, first), self.table.load(row, False), self.summary.empty(self.work))
-
-    def suspend(self, row: Int, gathered: Any) -> None:
-        lanes = 1 if self.work.sweeps_across else self.work.lanes
-        while lanes > 1:
-            lower, upper = (trees.each(lambda value, half=half: value.split(2)[half], gathered) for half in (0, 1))
-            gathered, lanes = lower.merge(upper), lanes // 2
-        self.table.store(row, gathered)
-
-
-@traced
-def _partial(work: Work, summary: Any, block: Int, row: Int) -> Any:
-    return Partials.of(work, summary, block).table.load(row)
+        self.partials.store(row, self.summary.empty(work))
 
 
 @compiled
 def summarise(work: Work, summary: Any, row: Int) -> Any:
     """Merge the blocks' partial summaries of a vector's worth of rows."""
-    merged = _partial(work, summary, 0, row)
+    merged = partials(work, summary, 0).load(row)
     for block in range(1, work.plan.blocks):
-        merged = merged.merge(_partial(work, summary, block, row))
+        merged = merged.merge(partials(work, summary, block).load(row))
     return merged
 
 
@@ -153,18 +186,18 @@ def _sweep_piece(step: Step, band: Int) -> None:
     piece = step.piece
     length, rows, stride, start = piece.length, piece.rows, piece.column_step, 0
     while start < length:
-        stop, row = start + band if start + band < length else length, 0
+        row = 0
         while row < rows:
-            state, column = step.begin(row), start
+            state, column, stop = step.begin(row), piece.bound(row, start), piece.bound(row, start + band)
             while column + RUN * stride <= stop:
                 state = step.advance(state, piece.run(row, column))
                 column += RUN * stride
             while column < stop:
-                state = step.advance(state, piece.single(row, column))
+                state = step.advance(state, piece.single(row, column, stop))
                 column += stride
             step.end(state, row)
             row += piece.row_step
-        start = stop
+        start += band
 
 
 @compiled
@@ -200,49 +233,3 @@ def sweep(work: Work, step: type[Step]) -> None:
         lambda: _run_blocks(body, work.workspace, plan.blocks),
         lambda: parallel_for(work.pool, work.workspace, loop),
     )
-
-
-@compiled
-def _for_squares(action: Any, piece: Piece) -> None:
-    row, lanes = 0, piece.work.lanes
-    while row < piece.rows:
-        column = 0
-        while column < piece.length:
-            action(piece, row, column)
-            column += lanes
-        row += lanes
-
-
-def _square(piece: Piece, row: Int, column: Int) -> tuple[list[Spot], list[Spot]]:
-    """The same square of a tile as rows and as columns. Rows past the tile's end fall on its last one."""
-    lanes = piece.work.lanes
-    count = minimum(lanes, piece.length - column)
-    rows = [Spot(minimum(row + i, piece.rows - 1), column, count, False) for i in range(lanes)]
-    return rows, [Spot(row, column + i, None, True) for i in range(lanes)]
-
-
-def _pack_square(piece: Piece, row: Int, column: Int) -> None:
-    work, (rows, columns) = piece.work, _square(piece, row, column)
-    inputs = zip(*(work.read(piece.views, spot, work.dtype) for spot in rows), strict=True)
-    for buffer, vectors in zip(piece.packed, inputs, strict=True):
-        for spot, vector in zip(columns, simd.transpose(vectors), strict=True):
-            buffer.store(spot, vector)
-
-
-def _unpack_square(piece: Piece, row: Int, column: Int) -> None:
-    rows, columns = _square(piece, row, column)
-    vectors = simd.transpose([piece.packed[0].load(spot) for spot in columns])
-    for spot, vector in reversed(list(zip(rows, vectors, strict=True))):  # the last row's own vector must land last
-        piece.views["out"].store(spot, vector)
-
-
-@traced
-def pack(work: Work) -> None:
-    """Transpose a tile of short rows into the workspace, where each row gets a lane."""
-    if work.is_packed:
-        _for_squares(_pack_square, Piece.of(work, work.current, 0))
-
-
-def unpack(work: Work, tile: Record) -> None:
-    if work.is_packed:
-        _for_squares(_unpack_square, Piece.of(work, tile, 0))

@@ -60,6 +60,10 @@ class View:
             strides[self.across] = elements.storage(self.operand.dtype).itemsize if adjacent else 0
         return access, self.address + spot.row * strides[1] + spot.column * strides[0], strides[spot.across]
 
+    def prefetch(self, spot: Spot, columns_ahead: Int) -> None:
+        if self.operand.access == "adjacent" and spot.across == self.across:
+            memory.prefetch(self._locate(dataclasses.replace(spot, column=spot.column + columns_ahead))[1])
+
     def load(self, spot: Spot) -> Value:
         (access, address, stride), storage = self._locate(spot), elements.storage(self.operand.dtype)
         if access == "adjacent":
@@ -170,8 +174,12 @@ class Work:
         return self.variant.direction == "packed"
 
     @property
+    def is_ragged(self) -> bool:
+        return self.variant.direction == "ragged"
+
+    @property
     def sweeps_across(self) -> bool:
-        return self.variant.direction != "along"
+        return self.variant.direction in ("across", "packed")
 
     @property
     def header(self) -> Record:
@@ -249,6 +257,18 @@ class Work:
     def rows_from(self, row: Int) -> Spot:
         """The first column of a vector's worth of the current tile's rows."""
         return Spot(row, 0, minimum(self.lanes, self.current.rows - row), True)
+
+    def temperature(self, row: Int) -> Value | None:
+        if not self.has("temperature"):
+            return None
+        return self.views(self.current)["temperature"].load(self.rows_from(row)).to(simd.F64)
+
+    def tolerance(self) -> float:
+        """The relative error allowed to polynomials."""
+        if self.variant.options == "approx":
+            return 3e-4
+        result = next(operand for operand in self.variant.operands if operand.name in ("out", "logsumexp"))
+        return 2.0**-14 if elements.storage(result.dtype).itemsize == 2 else float(np.finfo(self.dtype).eps) / 3
 
     def holds_for_rows(self, condition: Value, row: Int) -> Flag:
         return (condition | ~memory.first_lanes(self.rows_from(row).count, self.lanes)).all()

@@ -70,6 +70,12 @@ def exp2(x: Value, rate: tuple[Value | float, Value | float], anchor: Value, tol
     return where(vanishes, 0.0, fma(power * fraction, slope, power))
 
 
+def expm1_near_zero(x: Value, tolerance: float) -> Value:
+    """exp(x) - 1 for |x| <= log(2) / 2. The error is 3 * `tolerance`, relative, plus 2 ULP."""
+    slope = [coefficient / float(LN2) ** (k + 1) for k, coefficient in enumerate(_exp2_slope(0.5, tolerance))]
+    return x * polynomial(x, slope)
+
+
 def log(high: Value, low: Value, tolerance: float) -> Value:
     """log(high + low) in float64, for a positive normal `high`. The error is `tolerance`, relative, plus 1 ULP."""
     exponent = (high.bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> 52
@@ -117,6 +123,13 @@ class Total:
             return Total(self.high + term.to(F64), None)
         high, lost = two_sum(self.high, term)
         return Total(high, self.low + lost)
+
+    def plus_product(self, a: Value, b: Value) -> Total:
+        product = a.to(F64) * b.to(F64)  # exact for float32
+        return self.merge(Total(product, None if self.low is None else residual(a, b, product)))
+
+    def parts(self) -> tuple[Value, Value]:
+        return self.high, self.high.full(0) if self.low is None else self.low
 
     def merge(self, other: Total) -> Total:
         both = self.plus(other.high)

@@ -11,8 +11,9 @@ import numpy as np
 from softmaxx.cpu.codegen.simd import F64, Int, Value, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
+from softmaxx.cpu.kernels.packing import pack
 from softmaxx.cpu.kernels.scaling import Scaling, distance
-from softmaxx.cpu.kernels.sweeps import Partials, Piece, Step, pack, summarise, sweep
+from softmaxx.cpu.kernels.sweeps import Reduction, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
@@ -41,33 +42,20 @@ class WeightedSum:
         return WeightedSum(self.total.merge(other.total))
 
 
-@dataclasses.dataclass(frozen=True)
-class Sum(Step):
-    partials: Partials
-    tops: Table
+class Sum(Reduction):
+    summary = WeightedSum
 
-    @classmethod
-    def prepare(cls, work: Work, block: Int) -> None:
-        Partials.of(work, WeightedSum, block).clear()
+    def settings(self, row: Int) -> Value:
+        return _tops(self.piece.work).load(row, self.piece.work.sweeps_across).logit
 
-    @classmethod
-    def on(cls, work: Work, block: Int, index: Int) -> Sum:
-        return cls(Piece.of(work, work.current, index), Partials.of(work, WeightedSum, block), _tops(work))
-
-    def begin(self, row: Int) -> Any:
-        return self.partials.resume(row), self.tops.load(row, self.piece.work.sweeps_across).logit
-
-    def advance(self, state: Any, spots: tuple[Spot, ...]) -> Any:
-        total, top = state[0].total, state[1]
+    def absorb(self, gathered: WeightedSum, top: Value, spots: tuple[Spot, ...]) -> WeightedSum:
+        total = gathered.total
         scaling = Scaling(top, top.full(vmath.rounder(F64)), None)  # the top's own term is exactly its weight
         for spot in spots:
             logits, weights = self.piece.read(spot, -math.inf)
             exps = where(logits == math.inf, math.inf, scaling.exp(distance(logits, top, None), _TOLERANCE))
             total = total.plus(where(logits == -math.inf, 0.0, weights * exps))
-        return WeightedSum(total), top
-
-    def end(self, state: Any, row: Int) -> None:
-        self.partials.suspend(row, state[0])
+        return WeightedSum(total)
 
 
 def _keep_tops(work: Work, row: Int) -> None:
@@ -80,7 +68,7 @@ def _finish(work: Work, row: Int) -> None:
     size, sign = abs(rounded), where(rounded > 0.0, 1.0, where(rounded < 0.0, -1.0, abs(rounded)))
     is_subnormal = size < 2.0**-1000
     boost = where(is_subnormal, 2.0**100, size.full(1.0))
-    log_size = vmath.log(size * boost, vmath.two_sum(total.high, total.low)[1] * sign * boost, _TOLERANCE)
+    log_size = vmath.log(size * boost, vmath.two_sum(*total.parts())[1] * sign * boost, _TOLERANCE)
     result = top + (log_size - where(is_subnormal, float(100 * vmath.LN2), size.full(0.0)))
     result = where(size == 0.0, -math.inf, where(size < math.inf, result, size))
 

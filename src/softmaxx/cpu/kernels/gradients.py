@@ -1,0 +1,141 @@
+"""Vector-Jacobian products of softmax and log_softmax, from their outputs.
+
+A dominant class's gradient is a small difference of large numbers, so sums keep a high and a low part.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from softmaxx.cpu.codegen import elements
+from softmaxx.cpu.codegen.simd import F64, Int, Value, fma, join, residual, where
+from softmaxx.cpu.kernels import vmath
+from softmaxx.cpu.kernels.packing import pack, unpack
+from softmaxx.cpu.kernels.scaling import LOG2_E
+from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Step, summarise, sweep
+from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
+from softmaxx.cpu.kernels.vmath import Total
+from softmaxx.cpu.records import Variant
+
+
+def _read(impossible: float, views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value, Value]:
+    outputs, gradients = (views[name].load(spot).to(dtype) for name in ("x", "grad_output"))
+    return outputs if "mask" not in views else where(views["mask"].load(spot), impossible, outputs), gradients
+
+
+def _impossible(variant: Variant) -> float:
+    return -math.inf if variant.options == "log" else 0.0
+
+
+def _is_log(work: Work) -> bool:
+    return work.variant.options == "log"
+
+
+def _inputs(piece: Piece, spot: Spot) -> tuple[Value, Value, Value]:
+    """The outputs, their gradients, and which entries have probability 0 and so take no part."""
+    impossible = _impossible(piece.work.variant)
+    outputs, gradients = piece.read(spot, impossible)
+    return outputs, where(outputs == impossible, 0.0, gradients), outputs == impossible
+
+
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """For softmax, the sums of p * gradient and of p. For log_softmax, just that of the gradient."""
+
+    weighted: Total
+    mass: Total | None
+
+    @staticmethod
+    def empty(work: Work) -> Moments:
+        zero = Total.zero(work.dtype, work.lanes)
+        return Moments(zero, None if _is_log(work) else zero)
+
+    def merge(self, other: Moments) -> Moments:
+        return Moments(self.weighted.merge(other.weighted), self.mass and other.mass and self.mass.merge(other.mass))
+
+
+class Sum(Reduction):
+    summary = Moments
+
+    def absorb(self, moments: Moments, settings: None, spots: tuple[Spot, ...]) -> Moments:
+        for outputs, gradients, _ in (_inputs(self.piece, spot) for spot in spots):
+            if moments.mass is None:
+                moments = Moments(moments.weighted.plus(where(outputs != outputs, outputs, gradients)), None)
+            else:
+                moments = Moments(moments.weighted.plus_product(outputs, gradients), moments.mass.plus(outputs))
+        return moments
+
+
+@dataclasses.dataclass(frozen=True)
+class Centre:
+    """What a row's gradients are measured from, and 1 / temperature."""
+
+    high: Value
+    low: Value
+    inverse_temperature: Value | None
+
+
+def _centres(work: Work) -> Table:
+    blank = work.full(0)
+    return work.table(0, Centre(blank, blank, blank.to(F64) if work.has("temperature") else None))
+
+
+def _finish(work: Work, row: Int) -> None:
+    moments, temperature = summarise(work, Moments, row), work.temperature(row)
+    high, low = moments.weighted.parts()
+    if moments.mass is not None:
+        # Rounding left the probabilities' sum a little off 1. Dividing by it restores the largest one's lost bits.
+        mass, mass_low = moments.mass.parts()
+        stored = work.variant.operands[0].dtype
+        is_rounding = abs(mass - 1.0) < {2: 2.0**-6, 4: 2.0**-18}.get(elements.storage(stored).itemsize, 2.0**-47)
+        mass, mass_low = where(is_rounding, mass, 1.0), where(is_rounding, mass_low, 0.0)
+        mean = high / mass
+        high, low = mean, (low - residual(mean, mass, high) - mean * mass_low) / mass
+    rounded = high.to(work.dtype)
+    low = where(abs(rounded) < math.inf, ((high - rounded.to(F64)) + low).to(work.dtype), 0.0)
+    _centres(work).store(row, Centre(rounded, low, None if temperature is None else 1.0 / temperature))
+
+
+class Write(Step):
+    @classmethod
+    def on(cls, work: Work, block: Int, index: Int) -> Write:
+        return cls(Piece.of(work, work.current, index))
+
+    def begin(self, row: Int) -> Centre:
+        return _centres(self.piece.work).load(row, self.piece.work.sweeps_across)
+
+    def advance(self, centre: Centre, spots: tuple[Spot, ...]) -> Centre:
+        work = self.piece.work
+        outputs, gradients, is_impossible = map(join, zip(*(_inputs(self.piece, spot) for spot in spots), strict=True))
+        centred = (gradients - centre.high) - centre.low
+        if _is_log(work):
+            anchor, tolerance = outputs.full(vmath.rounder(work.dtype)), work.tolerance()
+            probabilities = vmath.exp2(outputs, vmath.high_and_low(LOG2_E, work.dtype), anchor, tolerance)
+            dominant = fma(vmath.expm1_near_zero(outputs, tolerance), -centre.high, centred)
+            result = where(abs(outputs) < 0.34, dominant, fma(probabilities, -centre.high, gradients))
+        else:
+            result = outputs * centred
+        if centre.inverse_temperature is not None:
+            result = (result.to(F64) * centre.inverse_temperature).to(work.dtype)
+        result = where(is_impossible & (centre.high == centre.high), 0.0, result)
+        for spot, part in zip(spots, result.split(len(spots)), strict=True):
+            self.piece.write(spot, part)
+        return centre
+
+
+def exports(variant: Variant) -> dict[str, Any]:
+    def run_tile(call: Int, index: Int, workspace: Int) -> None:
+        work = Work(variant, functools.partial(_read, _impossible(variant)), workspace)
+        work.open_tile(call, index)
+        pack(work)
+        sweep(work, Sum)
+        for_rows(_finish, work)
+        sweep(work, Write)
+        unpack(work, work.current)
+
+    return {"run_tile": run_tile}

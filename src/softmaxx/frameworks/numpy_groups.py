@@ -1,0 +1,119 @@
+"""Runs an Op on ragged groups along axis 0, each as a row of its own."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from softmaxx.cpu import calls, rows, threads
+from softmaxx.frameworks import Op
+from softmaxx.frameworks.numpy_inputs import as_array, check_real, float_type
+
+
+def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
+    """The op's one result: for each entry, or for each id from 0 to the largest."""
+    given = as_array("x", x)
+    check_real("x", given.dtype)
+    dtype, ids = float_type(given.dtype), _checked_ids(segment_ids, given.shape)
+    values = given if type(given) is np.ndarray else np.ma.filled(given.astype(dtype), -np.inf)
+    order, bounds, labels = _group(ids)
+    if len(labels) and labels[0] < 0:
+        raise ValueError(f"segment_ids holds {labels[0]} at index {ids.argmin()}; ids must be 0 or more")
+
+    # One line of memory for each of x's columns, with each group's entries side by side.
+    lines = values.reshape(len(ids), math.prod(values.shape[1:]))
+    lines = np.ascontiguousarray((lines if order is None else lines.take(order, 0)).T)
+    results = np.empty(lines.shape if op.writes_elements else (len(lines), len(labels)), dtype)
+    if results.size:
+        _bind(op, lines.shape, len(labels), lines.dtype, threads.count)(lines, bounds, results)
+
+    if not op.writes_elements:
+        result = _by_id(results.T, labels, op.row_results[0][1])
+    elif order is None:
+        result = np.ascontiguousarray(results.T)
+    else:
+        result = np.empty(results.shape[::-1], dtype)
+        _as_records(result)[order] = _as_records(np.ascontiguousarray(results.T))
+    result = result.reshape(len(result), *values.shape[1:])
+    if type(given) is np.ndarray:
+        return result
+    return np.ma.MaskedArray(result, np.ma.getmaskarray(given).copy() if op.writes_elements else False)
+
+
+def _as_records(matrix: np.ndarray) -> np.ndarray:
+    """Each row as one item, which NumPy indexes several times faster."""
+    return matrix.view((np.void, matrix[0].nbytes))[:, 0] if matrix.size else matrix
+
+
+def _checked_ids(segment_ids: Any, shape: tuple[int, ...]) -> np.ndarray:
+    ids = as_array("segment_ids", segment_ids)
+    if ids.dtype.kind not in "iu" and ids.size:
+        mend = "pass integers, such as np.unique(labels, return_inverse=True)[1]"
+        raise TypeError(f"segment_ids has dtype {ids.dtype}; {mend}")
+    if not shape or ids.shape != shape[:1]:
+        raise ValueError(f"segment_ids has shape {ids.shape} and x has {shape}; pass one id for each entry of axis 0")
+    if type(ids) is not np.ndarray and np.ma.is_masked(ids):
+        raise ValueError("segment_ids has masked entries; give every entry an id, and mask x to drop some")
+    return np.asarray(ids)
+
+
+def _runs(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds of each run of equal ids, and its id."""
+    is_bound = np.empty(len(ids) + 1, bool)
+    is_bound[0] = is_bound[-1] = True
+    np.not_equal(ids[1:], ids[:-1], out=is_bound[1:-1])
+    bounds = is_bound.nonzero()[0]
+    return bounds, ids.take(bounds[:-1])
+
+
+def _is_sorted(ids: np.ndarray) -> bool:
+    return not (ids[1:] < ids[:-1]).any()
+
+
+def _group(ids: np.ndarray) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    """The stable order that sorts the ids (None if they are sorted), and the runs in that order."""
+    if _is_sorted(ids[:64]):
+        bounds, labels = _runs(ids)
+        if _is_sorted(labels):
+            return None, bounds, labels
+    index_bits = len(ids).bit_length()
+    if max(int(ids.max()), -int(ids.min())).bit_length() + index_bits > 63:
+        order = np.argsort(ids, kind="stable")
+        return order, *_runs(ids[order])
+    keys = np.left_shift(ids, index_bits, dtype=np.int64, casting="unsafe")  # a plain sort is far faster than argsort
+    keys |= np.arange(len(ids))
+    keys.sort()
+    order = keys & (1 << index_bits) - 1
+    keys >>= index_bits
+    return order, *_runs(keys)
+
+
+def _by_id(results: np.ndarray, labels: np.ndarray, empty: float) -> np.ndarray:
+    count = int(labels[-1]) + 1 if len(labels) else 0
+    if count == len(labels):
+        return np.ascontiguousarray(results)
+    if count > max(1 << 27, 1024 * len(labels)):
+        mend = "number the groups densely with np.unique(segment_ids, return_inverse=True)[1]"
+        raise ValueError(
+            f"segment_ids reaches {count - 1}, and the result has an entry for every id up to that; {mend}"
+        )
+    spread = np.full((count, results.shape[1]), empty, results.dtype)
+    spread[labels] = results
+    return spread
+
+
+@functools.lru_cache(maxsize=256)
+def _bind(op: Op, shape: tuple[int, int], groups: int, dtype: np.dtype, thread_count: int) -> Callable[..., None]:
+    (lines, length), result_type = shape, float_type(dtype)
+    size = result_type.itemsize
+    arguments = [
+        calls.Argument("x", dtype, (length * dtype.itemsize, 0, dtype.itemsize), False),
+        calls.Argument("bounds", np.dtype(np.intp), (0, np.dtype(np.intp).itemsize, 0), True),
+        calls.Argument("out", result_type, (length * size, 0, size), False)
+        if op.writes_elements
+        else calls.Argument(op.row_results[0][0], result_type, (groups * size, size, 0), True),
+    ]
+    layout = rows.ragged((lines, groups, length), [argument.strides for argument in arguments])
+    return calls.bind(op.kernel, np.dtype(np.float64 if size == 8 else np.float32), layout, arguments)

@@ -1,0 +1,42 @@
+"""The gradients of softmax and log_softmax, for those who do their own backpropagation."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import Axis, Op
+from softmaxx.frameworks.numpy import apply
+from softmaxx.ops import checks
+
+SOFTMAX_GRAD, LOG_SOFTMAX_GRAD = (
+    Op(
+        Kernel("gradients", options, flushes_subnormals=True),
+        row_inputs=("temperature",),
+        matching_inputs=("grad_output",),
+    )
+    for options in (None, "log")
+)
+
+
+def softmax_grad(
+    probs: ArrayLike, grad_output: ArrayLike, axis: Axis = -1, *, temperature: ArrayLike = 1.0
+) -> np.ndarray:
+    """The gradient with respect to the logits: probs * (grad_output - sum(probs * grad_output)) / temperature.
+
+    `probs` is what `softmax` returned for this `axis` and `temperature`, and `grad_output` is the gradient with
+    respect to that. Where a probability is 0, the result is 0 and `grad_output` is ignored.
+    """
+    others = {"grad_output": grad_output, **checks.temperature(temperature)}
+    return apply(SOFTMAX_GRAD, probs, others, checks.axis(axis), None, None, False)
+
+
+def log_softmax_grad(
+    log_probs: ArrayLike, grad_output: ArrayLike, axis: Axis = -1, *, temperature: ArrayLike = 1.0
+) -> np.ndarray:
+    """The gradient with respect to the logits: (grad_output - exp(log_probs) * sum(grad_output)) / temperature.
+
+    `log_probs` is what `log_softmax` returned for this `axis` and `temperature`. Where it is -inf, the result is 0
+    and `grad_output` is ignored.
+    """
+    others = {"grad_output": grad_output, **checks.temperature(temperature)}
+    return apply(LOG_SOFTMAX_GRAD, log_probs, others, checks.axis(axis), None, None, False)
