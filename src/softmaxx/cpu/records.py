@@ -11,6 +11,7 @@ KERNEL_TABLES = 2  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
 MAX_OPERANDS = 12
 MAX_THREADS = 256
+MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 
 # How vectors lie: along a row; across rows, a lane each; across short rows that are first transposed into the
@@ -46,7 +47,7 @@ class Plan(NamedTuple):
     releases_gil: int
     tile_threads: int
     block_threads: int
-    reserved: int
+    batch: int
     kept_dimensions: int
     reduced_dimensions: int
     tiles: int
@@ -66,7 +67,7 @@ class Plan(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The head of the thread pool's memory. Worker k's mailbox lies k * LINE_BYTES in."""
+    """The head of the thread pool's memory. Worker k's mailbox lies k * MAILBOX_BYTES in."""
 
     busy: int
     workers: int
@@ -85,6 +86,5 @@ class Pool(NamedTuple):
 
 class Mailbox(NamedTuple):
     state: int
-    next_index: int
     lock: int
     workspace: int

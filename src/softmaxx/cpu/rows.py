@@ -16,14 +16,15 @@ from softmaxx.cpu.records import (
 
 LONGEST_PACKED_ROW = 48
 TILE_ELEMENTS = 8192
-PACKED_TILE_ELEMENTS = 2048
+PACKED_TILE_ELEMENTS = 4096
 MOST_TILE_ROWS = 1024
 BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
 LOOKAHEAD = {"along": 512, "across": 3 * RUN}  # columns to prefetch, once the data outgrows CACHED_BYTES
 CACHED_BYTES = 4 << 20
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
-RESERVED_ELEMENTS = 100_000  # the end of a thread's share, which others leave to it
+BATCH_ELEMENTS = 1 << 16  # what a thread claims at a time
+SHORT_SHARE = 1 << 19  # helping with fewer elements loses more in moving them between caches than it gains
 TABLES_BYTES = 1 << 20
 STASH_BYTES = 1 << 20
 assert HEADER_BYTES + TABLES_BYTES + STASH_BYTES < WORKSPACE_BYTES
@@ -132,6 +133,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
         return _ceil_div(tasks, threads) / tasks
 
     shares_blocks = slowest_share(cuts.blocks) < 0.8 * slowest_share(tiles)
+    tasks = tiles * cuts.blocks if shares_blocks else tiles
     table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
     stash_columns = cuts.pieces * cuts.piece_length
     stash_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * stash_columns * itemsize
@@ -143,7 +145,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
         releases_gil=elements > 4096,
         tile_threads=1 if shares_blocks else min(threads, tiles),
         block_threads=min(threads, cuts.blocks) if shares_blocks else 1,
-        reserved=RESERVED_ELEMENTS * (tiles * cuts.blocks if shares_blocks else tiles) // elements,
+        batch=_ceil_div(BATCH_ELEMENTS * tasks, elements) if elements > threads * SHORT_SHARE else 0,
         kept_dimensions=len(layout.kept) - 1,
         reduced_dimensions=len(layout.reduced) - 1,
         tiles=tiles,

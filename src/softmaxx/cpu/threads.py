@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from softmaxx.cpu import jit
-from softmaxx.cpu.records import LINE_BYTES, MAX_THREADS, WORD, WORKSPACE_BYTES, Mailbox, Pool
+from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, MAX_THREADS, WORKSPACE_BYTES, Mailbox, Pool
 
 _BUSY, _WORKERS, _CONSTANTS = map(Pool._fields.index, ("busy", "workers", "parallel_for"))
 _METH_FASTCALL = 0x80
@@ -30,7 +30,7 @@ def aligned_zeros(size: int) -> np.ndarray:
     return raw[-raw.ctypes.data % LINE_BYTES :][:size].view(np.int64)
 
 
-_pool = aligned_zeros(MAX_THREADS * LINE_BYTES).reshape(MAX_THREADS, LINE_BYTES // WORD)
+_pool = aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, -1)
 _workers: list[threading.Thread] = []
 _lock = threading.RLock()
 _chosen_count: int | None = None
@@ -115,7 +115,7 @@ def start_workers(threads: int) -> None:
         for member in range(len(_workers) + 1, threads):
             workspace = aligned_zeros(WORKSPACE_BYTES)
             lock = int(_pool[member, Mailbox._fields.index("lock")]) or _held_lock()
-            _pool[member, : len(Mailbox._fields)] = Mailbox(0, 0, lock, workspace.ctypes.data)
+            _pool[member, : len(Mailbox._fields)] = Mailbox(0, lock, workspace.ctypes.data)
             worker = threading.Thread(target=work, args=(member, workspace), name=f"softmaxx-{member}", daemon=True)
             worker.start()
             _workers.append(worker)

@@ -1,7 +1,7 @@
 """The machine-code side of the thread pool: a parallel loop.
 
 The caller works too. Each member has its own share of the indices, so that repeated calls find their data in
-the same cache, and then helps with the others'. A worker that is slow to wake is simply not waited for.
+the same cache, and in a long loop then helps with the others'. A worker that is slow to wake is simply not waited for.
 """
 
 from typing import Any, NamedTuple
@@ -16,16 +16,17 @@ from softmaxx.cpu.codegen.memory import (
     call_c,
     compare_and_swap,
     on_stack,
+    prefetch,
     store,
 )
 from softmaxx.cpu.codegen.simd import Int
-from softmaxx.cpu.records import LINE_BYTES, WORD, Mailbox, Pool
+from softmaxx.cpu.records import MAILBOX_BYTES, Mailbox, Pool
 
 IDLE, ASLEEP, RUNNING, DISMISSED = range(4)  # any other state is the address of a loop on offer
 SPINS = 4000  # about 0.1 ms: bridges the gap between calls in a loop, and wastes little otherwise
 FOREVER, NAP_MICROSECONDS = -1, 50
 
-pause, store_word = traced(simd.pause), traced(store)
+pause, store_word, prefetch_words = traced(simd.pause), traced(store), traced(prefetch)
 
 
 class Loop(NamedTuple):
@@ -34,7 +35,7 @@ class Loop(NamedTuple):
     context: int
     indices: int
     members: int
-    reserved: int  # how many of a share's last indices cost more to move to another cache than to wait for
+    batch: int  # how many indices to claim at a time; 0 if shares are too short to be worth helping with
     flushes_subnormals: int
 
 
@@ -46,14 +47,13 @@ def parallel_for(pool: Record, workspace: Int, loop: Loop) -> None:
 
 @traced
 def _mailbox(pool: Record, member: Int) -> Record:
-    return Record(Mailbox, pool.address + member * LINE_BYTES)
+    return Record(Mailbox, pool.address + member * MAILBOX_BYTES)
 
 
 @traced
 def _next_index(pool: Record, member: Int) -> Int:
-    """The address of a member's counter. Mailbox 0 is the pool's head, so the caller's is its last word."""
-    own = _mailbox(pool, member).address_of("next_index")
-    return simd.where(member == 0, pool.address + LINE_BYTES - WORD, own)
+    """The address of a member's counter, far enough from the state that no prefetcher takes both."""
+    return _mailbox(pool, member).address + MAILBOX_BYTES // 2
 
 
 @traced
@@ -62,8 +62,8 @@ def _loop_at(address: Int) -> Record:
 
 
 @traced
-def _set_members(loop: Record, members: Int) -> None:
-    loop.set(members=members)
+def _share_among(loop: Record, members: Int) -> None:
+    loop.set(members=members, batch=simd.where(members == 1, 0, loop.batch))
 
 
 @traced
@@ -73,33 +73,34 @@ def _in_float_mode(loop: Record, run: Any, *arguments: Any) -> None:
 
 
 @compiled
-def _run_alone(loop: Record, workspace: Int) -> None:
-    for index in range(loop.indices):
-        call_c(loop.body, loop.context, index, workspace)
-    if loop.close:
-        call_c(loop.close, workspace)
+def _run_range(loop: Record, workspace: Int, start: Int, stop: Int) -> None:
+    body, context = loop.body, loop.context
+    for index in range(start, stop):
+        call_c(body, context, index, workspace)
 
 
 @compiled
-def _run_share(loop: Record, workspace: Int, pool: Record, owner: Int, left_to_owner: Int) -> None:
-    counter, stop = _next_index(pool, owner), loop.indices * (owner + 1) // loop.members
-    while atomic_load(counter) < stop - left_to_owner:
-        index = atomic_add(counter, 1)
-        if index < stop:
-            call_c(loop.body, loop.context, index, workspace)
+def _run_share(loop: Record, workspace: Int, pool: Record, owner: Int) -> None:
+    start, stop = loop.indices * owner // loop.members, loop.indices * (owner + 1) // loop.members
+    if not loop.batch:
+        _run_range(loop, workspace, start, stop)
+        return
+    while True:
+        first = start + atomic_add(_next_index(pool, owner), loop.batch)
+        if first >= stop:
+            return
+        _run_range(loop, workspace, first, first + loop.batch if first + loop.batch < stop else stop)
 
 
 @compiled
-def _run_shares(loop: Record, workspace: Int, pool: Record, member: Int) -> None:
-    _run_share(loop, workspace, pool, member, 0)
-    if loop.indices > loop.members * loop.reserved:
-        for turn in range(1, loop.members):
-            _run_share(loop, workspace, pool, (member + turn) % loop.members, loop.reserved)
+def _take_part(loop: Record, workspace: Int, pool: Record, member: Int) -> None:
+    for turn in range(loop.members if loop.batch else 1):
+        _run_share(loop, workspace, pool, (member + turn) % loop.members)
     if member == 0:
         for absent in range(1, loop.members):
             state = _mailbox(pool, absent).address
             if atomic_load(state) == loop.address and compare_and_swap(state, loop.address, IDLE):
-                _run_share(loop, workspace, pool, absent, 0)
+                _run_share(loop, workspace, pool, absent)
     if loop.close:
         call_c(loop.close, workspace)
 
@@ -123,21 +124,23 @@ def _wait(pool: Record, spins: Int) -> Int:
 
 @compiled
 def _parallel_for(pool: Record, loop: Record, workspace: Int) -> None:
-    if loop.members == 1 or not compare_and_swap(pool.address, 0, 1):  # busy with another thread's call
-        _in_float_mode(loop, _run_alone, workspace)
-        return
-    members = loop.members if loop.members <= pool.workers else pool.workers + 1
-    _set_members(loop, members)
-    for member in range(members):
-        store_word(_next_index(pool, member), loop.indices * member // members)
+    members = 1
+    has_pool = loop.members > 1 and compare_and_swap(pool.address, 0, 1)  # another thread's call may have it
+    if has_pool:
+        members = loop.members if loop.members <= pool.workers else pool.workers + 1
+    _share_among(loop, members)
+    if loop.batch:
+        for member in range(members):
+            store_word(_next_index(pool, member), 0)
     for member in range(1, members):
         _post(pool, member, loop.address)
-    _in_float_mode(loop, _run_shares, workspace, pool, 0)
+    _in_float_mode(loop, _take_part, workspace, pool, 0)
     for member in range(1, members):
         state, spins = _mailbox(pool, member).address, 0
         while atomic_load(state) == RUNNING:
             spins = _wait(pool, spins)
-    atomic_swap(pool.address, 0)
+    if has_pool:
+        atomic_swap(pool.address, 0)
 
 
 @compiled
@@ -148,8 +151,9 @@ def _serve(pool: Record, member: Int) -> None:
         if state == DISMISSED:
             return
         if state != IDLE:
+            prefetch_words(state)
             if compare_and_swap(mailbox.address, state, RUNNING):
-                _in_float_mode(_loop_at(state), _run_shares, mailbox.workspace, pool, member)
+                _in_float_mode(_loop_at(state), _take_part, mailbox.workspace, pool, member)
                 atomic_swap(mailbox.address, IDLE)
             spins = 0
         elif spins < SPINS:

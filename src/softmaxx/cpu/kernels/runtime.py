@@ -72,7 +72,7 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
             call.address,
             plan.tiles,
             plan.tile_threads,
-            plan.reserved,
+            plan.batch,
             plan.flushes_subnormals,
         )
         parallel_for(pool, lease + LINE_BYTES, tiles)

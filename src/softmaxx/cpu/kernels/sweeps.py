@@ -227,7 +227,7 @@ def _run_blocks(body: Int, workspace: Int, blocks: Int) -> None:
 
 def sweep(work: Work, step: type[Step]) -> None:
     plan, body = work.plan, address_of(_block_body, work.variant, work.read, step, words=3)
-    loop = Loop(body, 0, work.workspace, plan.blocks, plan.block_threads, plan.reserved, plan.flushes_subnormals)
+    loop = Loop(body, 0, work.workspace, plan.blocks, plan.block_threads, plan.batch, plan.flushes_subnormals)
     simd.choose(
         plan.block_threads == 1,
         lambda: _run_blocks(body, work.workspace, plan.blocks),
