@@ -33,11 +33,12 @@ def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
 
 def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument]) -> Callable[..., None]:
     """A function of the arguments' arrays, none of which may be empty."""
-    plan = rows.divide(layout, jit.vector_bytes() // compute.itemsize, compute.itemsize, threads.count)
+    lanes = jit.vector_bytes() // compute.itemsize
+    plan = rows.divide(layout, lanes, compute.itemsize, threads.count)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
-    address_of = jit.load(
-        kernel.program, Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands)
-    )
+    last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
+    variant = Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, last_columns)
+    address_of = jit.load(kernel.program, variant)
     has_bfloat16 = any(operand.dtype == "bfloat16" for operand in operands)  # its subnormals are float32's
     plan = plan._replace(
         run_tile=address_of("run_tile"),

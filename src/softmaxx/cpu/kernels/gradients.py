@@ -115,7 +115,9 @@ class Write(Step):
         centred = (gradients - centre.high) - centre.low
         if _is_log(work):
             anchor, tolerance = outputs.full(vmath.rounder(work.dtype)), work.tolerance()
-            probabilities = vmath.exp2(outputs, vmath.high_and_low(LOG2_E, work.dtype), anchor, tolerance)
+            probabilities = vmath.exp2(
+                outputs, vmath.high_and_low(LOG2_E, work.dtype), anchor, tolerance, saturates=True
+            )
             dominant = fma(vmath.expm1_near_zero(outputs, tolerance), -centre.high, centred)
             result = where(abs(outputs) < 0.34, dominant, fma(probabilities, -centre.high, gradients))
         else:

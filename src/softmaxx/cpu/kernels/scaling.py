@@ -85,6 +85,10 @@ class Scaling:
             return vmath.high_and_low(LOG2_E, self.offset.dtype)
         return self.tempering.rate_high, self.tempering.rate_low
 
+    @property
+    def shift(self) -> Value:
+        return self.anchor - vmath.rounder(self.anchor.dtype)
+
     def binary_orders(self, logits: Value) -> Value:
         """log2 of the unshifted exponential, roughly."""
         if self.tempering is not None:
@@ -96,5 +100,5 @@ class Scaling:
         """Whether `distance` from the offset changes nothing, and so may be skipped."""
         return self.offset == 0.0 if self.tempering is None else (self.offset == 0.0) & (self.tempering.outer == 1.0)
 
-    def exp(self, distance: Value, tolerance: float) -> Value:
-        return vmath.exp2(distance, self.rate, self.anchor, tolerance)
+    def exp(self, distance: Value, tolerance: float, saturates: bool = False) -> Value:
+        return vmath.exp2(distance, self.rate, self.anchor, tolerance, saturates)

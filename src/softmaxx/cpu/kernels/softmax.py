@@ -73,9 +73,9 @@ def _distances(logits: list[Value], origin: Value, scaling: Scaling, is_extreme:
     )
 
 
-def _exps(work: Work, logits: list[Value], scaling: Scaling, is_extreme: Flag) -> list[Value]:
+def _exps(work: Work, logits: list[Value], scaling: Scaling, is_extreme: Flag, saturates: bool = False) -> list[Value]:
     distances = _distances(logits, scaling.offset, scaling, is_extreme, logits)
-    return scaling.exp(simd.join(distances), work.tolerance()).split(len(logits))
+    return scaling.exp(simd.join(distances), work.tolerance(), saturates).split(len(logits))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -196,7 +196,7 @@ class Sum(Reduction):
         if self.write:
             with simd.when(self.write.piece.rows != 0):
                 self.write.advance(writer, spots)
-        exps = _exps(work, logits, scaling, self.is_extreme)
+        exps = _exps(work, logits, scaling, self.is_extreme, saturates=sums.top is None)  # or the top shows overflow
         if _stashes(work):
             for spot, exp in zip(spots, exps, strict=True):
                 self.piece.stash.store(spot, exp)
@@ -254,7 +254,10 @@ def _finish(work: Work, row: Int) -> Flag:
         _writers(work).store(row, LogWriter(top, where(has_no_limit, math.nan, log_sum.to(work.dtype)), scaling))
     elif work.has("out"):
         _writers(work).store(row, ProbabilityWriter.of(work, where(has_no_limit, math.nan, total), scaling))
-    return work.holds_for_rows(total < 2.0 ** _ceiling(work), row)
+    is_in_range = total < 2.0 ** _ceiling(work)
+    if sums.top is not None:
+        is_in_range &= scaling.binary_orders(sums.top) + scaling.shift < _ceiling(work)
+    return work.holds_for_rows(is_in_range, row)
 
 
 @traced

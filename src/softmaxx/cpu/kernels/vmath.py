@@ -45,18 +45,21 @@ def rounder(dtype: np.dtype) -> float:
     return 1.5 * 2.0 ** np.finfo(dtype).nmant / simd.table_size(dtype)
 
 
-def exp2(x: Value, rate: tuple[Value | float, Value | float], anchor: Value, tolerance: float) -> Value:
+def exp2(
+    x: Value, rate: tuple[Value | float, Value | float], anchor: Value, tolerance: float, saturates: bool = False
+) -> Value:
     """2 ** (x * rate + shift), where rate is a high and a low part and anchor = rounder + a whole shift.
 
     The shift goes straight to the exponent, so it costs no accuracy and changes no other bit. For
-    |x * rate| < 5200 the error is `tolerance`, relative, plus 1 ULP. Results below the normal range are 0,
-    those above it are at least 2 ** (maxexp - 2), and NaN stays NaN.
+    |x * rate| < 5200 the error is `tolerance`, relative, plus 1 ULP. Results below the normal range are 0
+    and NaN stays NaN. Results above the range are garbage, or if it `saturates`, at least 2 ** (maxexp - 2).
     """
     info, size, base = np.finfo(x.dtype), simd.table_size(x.dtype), rounder(x.dtype)
     high, low = rate
     rounded = fma(x, high, anchor)
     vanishes = rounded < base + info.minexp + 1
-    rounded = minimum(rounded, base + info.maxexp - 1)
+    if saturates:
+        rounded = minimum(rounded, base + info.maxexp - 1)
     fraction = residual(x, high, rounded - anchor)
     if tolerance < 128 * info.eps:
         fraction = fma(x, low, fraction)
