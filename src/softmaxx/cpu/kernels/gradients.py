@@ -15,9 +15,9 @@ import numpy as np
 from softmaxx.cpu.codegen import elements
 from softmaxx.cpu.codegen.simd import F64, Int, Value, fma, join, residual, where
 from softmaxx.cpu.kernels import vmath
-from softmaxx.cpu.kernels.packing import pack, unpack
+from softmaxx.cpu.kernels.packing import pack, write
 from softmaxx.cpu.kernels.scaling import LOG2_E
-from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Step, summarise, sweep
+from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
@@ -101,7 +101,7 @@ def _finish(work: Work, row: Int) -> None:
     _centres(work).store(row, Centre(rounded, low, None if temperature is None else 1.0 / temperature))
 
 
-class Write(Step):
+class Write(Writing):
     @classmethod
     def on(cls, work: Work, block: Int, index: Int) -> Write:
         return cls(Piece.of(work, work.current, index))
@@ -109,7 +109,7 @@ class Write(Step):
     def begin(self, row: Int) -> Centre:
         return _centres(self.piece.work).load(row, self.piece.work.sweeps_across)
 
-    def advance(self, centre: Centre, spots: tuple[Spot, ...]) -> Centre:
+    def results(self, centre: Centre, spots: tuple[Spot, ...]) -> list[Value]:
         work = self.piece.work
         outputs, gradients, is_impossible = map(join, zip(*(_inputs(self.piece, spot) for spot in spots), strict=True))
         centred = (gradients - centre.high) - centre.low
@@ -124,10 +124,7 @@ class Write(Step):
             result = outputs * centred
         if centre.inverse_temperature is not None:
             result = (result.to(F64) * centre.inverse_temperature).to(work.dtype)
-        result = where(is_impossible & (centre.high == centre.high), 0.0, result)
-        for spot, part in zip(spots, result.split(len(spots)), strict=True):
-            self.piece.write(spot, part)
-        return centre
+        return where(is_impossible & (centre.high == centre.high), 0.0, result).split(len(spots))
 
 
 def exports(variant: Variant) -> dict[str, Any]:
@@ -137,7 +134,6 @@ def exports(variant: Variant) -> dict[str, Any]:
         pack(work)
         sweep(work, Sum)
         for_rows(_finish, work)
-        sweep(work, Write)
-        unpack(work, work.current)
+        write(work, Write)
 
     return {"run_tile": run_tile}

@@ -1,98 +1,107 @@
-"""Moves tiles of short rows into the workspace and back, transposed in registers so that each row gets a lane."""
+"""Moves tiles of short rows into the workspace and out again, transposed in registers so that each row has a lane."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
-from softmaxx.cpu.codegen import memory, simd
+from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.bridge import compiled, traced
-from softmaxx.cpu.codegen.memory import Record
-from softmaxx.cpu.codegen.simd import Int, Value, minimum
-from softmaxx.cpu.kernels.sweeps import Piece
-from softmaxx.cpu.kernels.tiles import Spot, Work
+from softmaxx.cpu.codegen.simd import Int, minimum
+from softmaxx.cpu.kernels.sweeps import Piece, Writing, sweep
+from softmaxx.cpu.kernels.tiles import Spot, Views, Work
+from softmaxx.cpu.records import RUN
 
 
 @compiled
-def _move_tile(mover: Any) -> None:
-    piece = mover.piece
-    row, rows, length, lanes = 0, piece.rows, piece.length, piece.work.lanes
-    while row + lanes <= rows:
+def _for_squares(move: Any, squares: "_Squares") -> None:
+    row, rows, length, lanes = 0, squares.piece.rows, squares.piece.length, squares.piece.work.lanes
+    while row < rows:
         column = 0
-        while column + lanes < length:
-            mover.square(row, column)
-            column += lanes
-        mover.last_square(row, column)
+        if row + lanes <= rows:
+            while column + lanes < length:
+                move(squares.whole(row, column))
+                column += lanes
+            move(squares.last(row, column))
+        else:
+            while column < length:
+                move(squares.partial(row, column))
+                column += lanes
         row += lanes
-    for leftover in range(row, rows):
-        column = 0
-        while column < length:
-            mover.strip(leftover, column)
-            column += lanes
 
 
 @dataclasses.dataclass(frozen=True)
-class _Mover:
+class _Square:
+    """The same entries as rows of the operands and as columns of the workspace."""
+
+    views: Views  # start at the square's first row, which leaves no multiplications in the loop
+    rows: tuple[Spot, ...]
+    columns: tuple[Spot, ...]
+    repeats_last_row: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Squares:
     piece: Piece
 
-    def square(self, row: Int, column: Int) -> None:
-        self._transpose(row, column, None, self.piece.work.lanes)
+    def _square(self, row: Int, column: Int, offsets: Iterable[Int], count: Int, width: int) -> _Square:
+        views = self.piece.views.moved(row, self.piece.work.dimension(0))
+        rows = tuple(Spot(offset, column, count, False) for offset in offsets)
+        return _Square(views, rows, tuple(Spot(row, column + i, None, True) for i in range(width)))
 
-    def last_square(self, row: Int, column: Int) -> None:
-        """Its width is known when compiling, so the shuffles of absent columns are never made."""
-        self._transpose(row, column, self.piece.length - column, self.piece.work.variant.last_columns)
+    def whole(self, row: Int, column: Int) -> _Square:
+        lanes = self.piece.work.lanes
+        return self._square(row, column, range(lanes), None, lanes)
 
-    def strip(self, row: Int, column: Int) -> None:
-        """Part of a single row, an element at a time."""
-        spot = Spot(row, column, minimum(self.piece.work.lanes, self.piece.length - column), False)
-        lane = row % self.piece.work.lanes
-        corner = Spot(row - lane, column, None, True)
-        self.move_strip(
-            spot, [buffer.address_of(corner) + lane * buffer.dtype.itemsize for buffer in self.piece.packed]
-        )
+    def last(self, row: Int, column: Int) -> _Square:
+        """Its width is known when compiling, so nothing is spent on absent columns."""
+        work = self.piece.work
+        return self._square(row, column, range(work.lanes), self.piece.length - column, work.variant.last_columns)
 
-    def _transpose(self, row: Int, column: Int, count: Int, width: int) -> None:
-        rows = [Spot(row + i, column, count, False) for i in range(self.piece.work.lanes)]
-        self.move_square(rows, [Spot(row, column + i, None, True) for i in range(width)])
-
-    def move_square(self, rows: list[Spot], columns: list[Spot]) -> None:
-        raise NotImplementedError
-
-    def move_strip(self, spot: Spot, addresses: list[Int]) -> None:
-        raise NotImplementedError
+    def partial(self, row: Int, column: Int) -> _Square:
+        lanes = self.piece.work.lanes
+        offsets = (minimum(i, self.piece.rows - 1 - row) for i in range(lanes))
+        square = self._square(row, column, offsets, minimum(lanes, self.piece.length - column), lanes)
+        return dataclasses.replace(square, repeats_last_row=True)
 
 
-class _Packer(_Mover):
-    def _read(self, spot: Spot) -> tuple[Value, ...]:
-        return self.piece.work.read(self.piece.views, spot, self.piece.work.dtype)
+@dataclasses.dataclass(frozen=True)
+class _Pack:
+    piece: Piece
 
-    def move_square(self, rows: list[Spot], columns: list[Spot]) -> None:
-        for buffer, vectors in zip(self.piece.packed, zip(*map(self._read, rows), strict=True), strict=True):
+    def __call__(self, square: _Square) -> None:
+        rows, columns, work = square.rows, square.columns, self.piece.work
+        inputs = zip(*(work.read(square.views, spot, work.dtype) for spot in rows), strict=True)
+        for buffer, vectors in zip(self.piece.packed, inputs, strict=True):
             for spot, vector in zip(columns, simd.transpose(vectors), strict=False):
                 buffer.store(spot, vector)
 
-    def move_strip(self, spot: Spot, addresses: list[Int]) -> None:
-        for buffer, address, vector in zip(self.piece.packed, addresses, self._read(spot), strict=True):
-            memory.scatter(address, buffer.column_stride, vector)
 
+@dataclasses.dataclass(frozen=True)
+class _Unpack:
+    step: Writing
 
-class _Unpacker(_Mover):
-    def move_square(self, rows: list[Spot], columns: list[Spot]) -> None:
-        vectors = [self.piece.packed[0].load(spot) for spot in columns]
-        for spot, vector in zip(rows, simd.transpose(vectors * (len(rows) // len(vectors))), strict=True):
-            self.piece.views["out"].store(spot, vector)
-
-    def move_strip(self, spot: Spot, addresses: list[Int]) -> None:
-        buffer = self.piece.packed[0]
-        self.piece.views["out"].store(
-            spot, memory.gather(addresses[0], buffer.column_stride, buffer.dtype, buffer.lanes)
-        )
+    def __call__(self, square: _Square) -> None:
+        rows, columns = square.rows, square.columns
+        settings = self.step.begin(columns[0].row)
+        runs = (columns[start : start + RUN] for start in range(0, len(columns), RUN))
+        vectors = [vector for run in runs for vector in self.step.results(settings, run)]
+        vectors = simd.transpose(vectors * (len(rows) // len(vectors)))
+        stores = list(zip(rows, vectors, strict=True))
+        for spot, vector in reversed(stores) if square.repeats_last_row else stores:  # its own vector must land last
+            square.views["out"].store(spot, vector)
 
 
 @traced
 def pack(work: Work) -> None:
     if work.is_packed:
-        _move_tile(_Packer(Piece.of(work, work.current, 0)))
+        piece = Piece.of(work, work.current, 0)
+        _for_squares(_Pack(piece), _Squares(piece))
 
 
-def unpack(work: Work, tile: Record) -> None:
+def write(work: Work, step: type[Writing]) -> None:
+    """Store a step's results in "out", whether the tile is packed or not."""
     if work.is_packed:
-        _move_tile(_Unpacker(Piece.of(work, tile, 0)))
+        writing = step.on(work, 0, 0)
+        _for_squares(_Unpack(writing), _Squares(writing.piece))
+    else:
+        sweep(work, step)

@@ -19,9 +19,9 @@ from softmaxx.cpu.codegen.memory import call_c
 from softmaxx.cpu.codegen.simd import F64, Flag, Int, Value, fma, maximum, minimum, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
-from softmaxx.cpu.kernels.packing import pack, unpack
+from softmaxx.cpu.kernels.packing import pack, write
 from softmaxx.cpu.kernels.scaling import FAR, Scaling, Tempering, distance
-from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Step, partials, summarise, sweep
+from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, partials, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Work, for_all_rows
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
@@ -124,13 +124,12 @@ class ProbabilityWriter:
         factor = where(falls_short, (factor.bits + 1).view(work.dtype), factor)
         return ProbabilityWriter(factor, None if _stashes(work) else scaling)
 
-    def write(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> None:
+    def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
         if self.scaling is None:
             exps = [piece.stash.load(spot) for spot in spots]
         else:
             exps = _exps(piece.work, [piece.read(spot, -math.inf)[0] for spot in spots], self.scaling, is_extreme)
-        for spot, exp in zip(spots, exps, strict=True):
-            piece.write(spot, minimum(1.0, exp * self.factor))
+        return [minimum(1.0, exp * self.factor) for exp in exps]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,11 +138,12 @@ class LogWriter:
     log_sum: Value
     scaling: Scaling
 
-    def write(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> None:
+    def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
         logits, tempering = [piece.read(spot, -math.inf)[0] for spot in spots], self.scaling.tempering
         distances = _distances(logits, self.top, self.scaling, is_extreme, [each - self.top for each in logits])
-        for spot, each in zip(spots, distances, strict=True):
-            piece.write(spot, each - self.log_sum if tempering is None else fma(each, tempering.inverse, -self.log_sum))
+        if tempering is None:
+            return [each - self.log_sum for each in distances]
+        return [fma(each, tempering.inverse, -self.log_sum) for each in distances]
 
 
 def _writers(work: Work) -> Table:
@@ -154,7 +154,7 @@ def _writers(work: Work) -> Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class Write(Step):
+class Write(Writing):
     """Writes the pending tile."""
 
     writers: Table
@@ -167,9 +167,8 @@ class Write(Step):
     def begin(self, row: Int) -> Any:
         return self.writers.load(row, self.piece.work.sweeps_across)
 
-    def advance(self, writer: Any, spots: tuple[Spot, ...]) -> Any:
-        writer.write(self.piece, spots, self.is_extreme)
-        return writer
+    def results(self, writer: Any, spots: tuple[Spot, ...]) -> list[Value]:
+        return writer.results(self.piece, spots, self.is_extreme)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,23 +178,23 @@ class Sum(Reduction):
     summary = Sums
     scalings: Table
     is_extreme: Flag
-    write: Write | None
+    pending: Write | None
 
     @classmethod
     def on(cls, work: Work, block: Int, index: Int) -> Sum:
         piece, table = Piece.of(work, work.current, index), partials(work, Sums, block)
-        write = Write.on(work, block, index) if _defers_writing(work) else None
-        return cls(piece, table, _scalings(work), work.current.is_extreme != 0, write)
+        pending = Write.on(work, block, index) if _defers_writing(work) else None
+        return cls(piece, table, _scalings(work), work.current.is_extreme != 0, pending)
 
     def settings(self, row: Int) -> Any:
-        return self.scalings.load(row, self.piece.work.sweeps_across), self.write and self.write.begin(row)
+        return self.scalings.load(row, self.piece.work.sweeps_across), self.pending and self.pending.begin(row)
 
     def absorb(self, sums: Sums, settings: Any, spots: tuple[Spot, ...]) -> Sums:
         (scaling, writer), work = settings, self.piece.work
         logits = [self.piece.read(spot, -math.inf)[0] for spot in spots]
-        if self.write:
-            with simd.when(self.write.piece.rows != 0):
-                self.write.advance(writer, spots)
+        if self.pending:
+            with simd.when(self.pending.piece.rows != 0):
+                self.pending.advance(writer, spots)
         exps = _exps(work, logits, scaling, self.is_extreme, saturates=sums.top is None)  # or the top shows overflow
         if _stashes(work):
             for spot, exp in zip(spots, exps, strict=True):
@@ -280,8 +279,7 @@ def _close(variant: Variant, workspace: Int) -> None:
     work = Work(variant, read_logits, workspace)
     if work.has("out"):
         with simd.when(work.pending.rows != 0):
-            sweep(work, Write)
-            unpack(work, work.pending)
+            write(work, Write)
             work.clear_pending()
 
 

@@ -58,13 +58,6 @@ class Piece:
             first = where(memory.first_lanes(spot.count, first.lanes), first, padding)
         return first, *others
 
-    def write(self, spot: Spot, value: Value) -> None:
-        if self.packed:
-            self.packed[0].store(spot, value)
-        else:
-            self.views["out"].prefetch(spot, self.lookahead)
-            self.views["out"].store(spot, value)
-
     @property
     def row_step(self) -> int:
         return self.work.lanes if self.work.sweeps_across else 1
@@ -111,6 +104,20 @@ class Step:
 
     def end(self, state: Any, row: Int) -> None:
         """Runs after each row."""
+
+
+class Writing(Step):
+    """A step that makes a result for each entry. Its state is whatever `begin` gives for the row."""
+
+    def results(self, settings: Any, spots: tuple[Spot, ...]) -> list[Value]:
+        raise NotImplementedError
+
+    def advance(self, settings: Any, spots: tuple[Spot, ...]) -> Any:
+        out = self.piece.views["out"]
+        for spot, result in zip(spots, self.results(settings, spots), strict=True):
+            out.prefetch(spot, self.piece.lookahead)
+            out.store(spot, result)
+        return settings
 
 
 @traced

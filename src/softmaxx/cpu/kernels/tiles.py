@@ -284,14 +284,14 @@ class Buffer:
     row_stride: Int
     column_stride: int
 
-    def address_of(self, spot: Spot) -> Int:
+    def _address(self, spot: Spot) -> Int:
         return self.address + spot.row * self.row_stride + spot.column * self.column_stride
 
     def load(self, spot: Spot) -> Value:
-        return load(self.address_of(spot), self.dtype, self.lanes)
+        return load(self._address(spot), self.dtype, self.lanes)
 
     def store(self, spot: Spot, value: Value) -> None:
-        store(self.address_of(spot), value)
+        store(self._address(spot), value)
 
 
 @compiled
