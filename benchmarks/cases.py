@@ -158,12 +158,16 @@ SUITES = {
             *(Case("segment_softmax", (1_000_000,), option=option) for option in OPTIONS if "groups" in option),
             Case("segment_softmax", (10_000,), option="sorted groups of 30"),
             Case("segment_softmax", (200_000, 8), option="sorted groups of 30"),
+            Case("segment_softmax", (30_000, 64), option="sorted groups of 30"),
             Case("segment_softmax", (200_000, 8), option="shuffled groups of 5"),
         ],
         peers=("NumPy",),
     ),
     "approx": Suite(
-        [Case("softmax", shape, option="approx") for shape in ((16, 1000), (1, 20000), (64, 1000), (4, 128, 128))],
+        [
+            Case("softmax", shape, option="approx")
+            for shape in ((16, 1000), (1, 20000), (64, 1000), (4, 128, 128), (256, 1000), (12, 128, 128))
+        ],
         peers=("usual",),
     ),
 }

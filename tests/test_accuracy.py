@@ -76,6 +76,12 @@ def test_long_rows_do_not_drift(shape, dtype):
     assert_accurate(np.sort(logits(shape, dtype, 200), 0), 0)
 
 
+def test_approx_does_not_drift():
+    x = np.full(30_000_000, -17.3, np.float32)
+    x[:64] = 0
+    np.testing.assert_allclose(smx.softmax(x, approx=True)[0], 1 / (64 + (len(x) - 64) * np.exp(-17.3)), rtol=1e-3)
+
+
 def test_many_tiny_terms_count():
     x = np.full(1_000_000, -98, np.float32)
     x[777] = 0

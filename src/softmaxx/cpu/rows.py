@@ -20,6 +20,7 @@ PACKED_TILE_ELEMENTS = 4096
 MOST_TILE_ROWS = 1024
 BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
+LONGEST_BAND = 16384  # bounds the drift of a rough sum
 LOOKAHEAD = {"along": 512, "across": 3 * RUN}  # columns to prefetch, once the data outgrows CACHED_BYTES
 CACHED_BYTES = 4 << 20
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
@@ -137,6 +138,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
     stash_columns = cuts.pieces * cuts.piece_length
     stash_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * stash_columns * itemsize
+    band = min(cuts.piece_length, LONGEST_BAND) if direction == "along" else cuts.piece_length
     streams = elements * itemsize > CACHED_BYTES and (direction == "along" or cuts.blocks > 1)
     return Plan(
         run_tile=0,
@@ -151,7 +153,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
         tiles=tiles,
         tiles_per_slab=tiles_per_slab,
         tile_rows=tile_rows,
-        band=RUN if direction == "across" and tile_rows > lanes else cuts.piece_length,
+        band=RUN if direction == "across" and tile_rows > lanes else band,
         lookahead=LOOKAHEAD[direction] if streams else 0,
         table_bytes=table_bytes,
         stash_offset=HEADER_BYTES + tables * table_bytes,

@@ -10,6 +10,7 @@ import numpy as np
 from softmaxx.cpu import calls, rows, threads
 from softmaxx.frameworks import Op
 from softmaxx.frameworks.numpy_inputs import as_array, check_real, float_type
+from softmaxx.frameworks.numpy_layouts import Shape
 
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
@@ -22,20 +23,17 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
     if len(labels) and labels[0] < 0:
         raise ValueError(f"segment_ids holds {labels[0]} at index {ids.argmin()}; ids must be 0 or more")
 
-    # One line of memory for each of x's columns, with each group's entries side by side.
-    lines = values.reshape(len(ids), math.prod(values.shape[1:]))
-    lines = np.ascontiguousarray((lines if order is None else lines.take(order, 0)).T)
-    results = np.empty(lines.shape if op.writes_elements else (len(lines), len(labels)), dtype)
-    if results.size:
-        _bind(op, lines.shape, len(labels), lines.dtype, threads.count)(lines, bounds, results)
+    table = values.reshape(len(ids), math.prod(values.shape[1:]))
+    table = table if order is None else table.take(order, 0)
+    result = np.empty((len(ids) if op.writes_elements else len(labels), table.shape[1]), dtype)
+    if result.size:
+        _bind(op, table.shape, table.strides, table.dtype, len(labels), threads.count)(table, bounds, result)
 
     if not op.writes_elements:
-        result = _by_id(results.T, labels, op.row_results[0][1])
-    elif order is None:
-        result = np.ascontiguousarray(results.T)
-    else:
-        result = np.empty(results.shape[::-1], dtype)
-        _as_records(result)[order] = _as_records(np.ascontiguousarray(results.T))
+        result = _by_id(result, labels, op.row_results[0][1])
+    elif order is not None:
+        in_order, result = result, np.empty_like(result)
+        _as_records(result)[order] = _as_records(in_order)
     result = result.reshape(len(result), *values.shape[1:])
     if type(given) is np.ndarray:
         return result
@@ -93,7 +91,7 @@ def _group(ids: np.ndarray) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
 def _by_id(results: np.ndarray, labels: np.ndarray, empty: float) -> np.ndarray:
     count = int(labels[-1]) + 1 if len(labels) else 0
     if count == len(labels):
-        return np.ascontiguousarray(results)
+        return results
     if count > max(1 << 27, 1024 * len(labels)):
         mend = "number the groups densely with np.unique(segment_ids, return_inverse=True)[1]"
         raise ValueError(
@@ -105,15 +103,15 @@ def _by_id(results: np.ndarray, labels: np.ndarray, empty: float) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=256)
-def _bind(op: Op, shape: tuple[int, int], groups: int, dtype: np.dtype, thread_count: int) -> Callable[..., None]:
-    (lines, length), result_type = shape, float_type(dtype)
+def _bind(op: Op, shape: Shape, strides: Shape, dtype: np.dtype, groups: int, thread_count: int) -> Callable[..., None]:
+    (length, width), result_type = shape, float_type(dtype)
     size = result_type.itemsize
     arguments = [
-        calls.Argument("x", dtype, (length * dtype.itemsize, 0, dtype.itemsize), False),
+        calls.Argument("x", dtype, (strides[1], 0, strides[0]), False),
         calls.Argument("bounds", np.dtype(np.intp), (0, np.dtype(np.intp).itemsize, 0), True),
-        calls.Argument("out", result_type, (length * size, 0, size), False)
+        calls.Argument("out", result_type, (size, 0, width * size), False)
         if op.writes_elements
-        else calls.Argument(op.row_results[0][0], result_type, (groups * size, size, 0), True),
+        else calls.Argument(op.row_results[0][0], result_type, (size, width * size, 0), True),
     ]
-    layout = rows.ragged((lines, groups, length), [argument.strides for argument in arguments])
+    layout = rows.ragged((width, groups, length), [argument.strides for argument in arguments])
     return calls.bind(op.kernel, np.dtype(np.float64 if size == 8 else np.float32), layout, arguments)

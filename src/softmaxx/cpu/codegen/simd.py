@@ -244,6 +244,20 @@ def lookup(table: Sequence[int], index: Value) -> Value:
     return index.holding(call(name, index.ir.type, vector(table, I32).ir, index.ir))
 
 
+def has_scalef() -> bool:
+    return emit.isa.name == "avx512"
+
+
+def scalef(value: Value, exponent: Value) -> Value:
+    """value * 2**exponent for a whole exponent. An infinite exponent gives 0 or inf, even if the value is NaN."""
+    registers = value.lanes * value.dtype.itemsize // emit.isa.vector_bytes
+    if registers > 1:
+        return join(list(map(scalef, value.split(registers), exponent.split(registers))))
+    name = f"llvm.x86.avx512.mask.scalef.p{'s' if value.dtype == F32 else 'd'}.512"
+    every_lane, current_rounding = ir.IntType(value.lanes)(-1), ir.IntType(32)(4)
+    return value.holding(call(name, value.ir.type, value.ir, exponent.ir, value.ir, every_lane, current_rounding))
+
+
 def transpose(vectors: Sequence[Value]) -> list[Value]:
     """Transpose a square of lanes by swapping ever smaller blocks."""
     square, size = list(vectors), len(vectors)

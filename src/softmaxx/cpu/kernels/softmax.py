@@ -34,7 +34,10 @@ def _takes_logs(work: Work) -> bool:
 
 
 def _stashes(work: Work) -> bool:
-    return work.variant.stashes and work.has("out") and work.variant.options != "log"
+    """Whether the sum leaves the write its exponentials, or for logs, logits that were dear to read."""
+    x = work.variant.operands[0]
+    is_dear = not work.is_packed and (x.access == "strided" or any(map(work.has, ("bias", "where", "mask"))))
+    return work.variant.stashes and work.has("out") and (work.variant.options != "log" or is_dear)
 
 
 def _defers_writing(work: Work) -> bool:
@@ -112,6 +115,17 @@ class Sums:
 
 
 @dataclasses.dataclass(frozen=True)
+class RoughSums:
+    """For approx: a band's terms in their own precision, which is a tenth faster than widening each run."""
+
+    earlier: Sums
+    recent: Value
+
+    def plus(self, logits: list[Value], exps: list[Value]) -> RoughSums:
+        return RoughSums(self.earlier, self.recent + vmath.pairwise_sum(exps))
+
+
+@dataclasses.dataclass(frozen=True)
 class ProbabilityWriter:
     factor: Value
     scaling: Scaling | None  # None if the exponentials wait in the stash
@@ -139,7 +153,8 @@ class LogWriter:
     scaling: Scaling
 
     def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
-        logits, tempering = [piece.read(spot, -math.inf)[0] for spot in spots], self.scaling.tempering
+        logits = [piece.stash.load(spot) if _stashes(piece.work) else piece.read(spot, -math.inf)[0] for spot in spots]
+        tempering = self.scaling.tempering
         distances = _distances(logits, self.top, self.scaling, is_extreme, [each - self.top for each in logits])
         if tempering is None:
             return [each - self.log_sum for each in distances]
@@ -189,16 +204,27 @@ class Sum(Reduction):
     def settings(self, row: Int) -> Any:
         return self.scalings.load(row, self.piece.work.sweeps_across), self.pending and self.pending.begin(row)
 
+    def begin(self, row: Int) -> Any:
+        (sums, settings), variant = super().begin(row), self.piece.work.variant
+        is_rough = variant.options == "approx" and variant.direction == "along"  # other bands vary with the batch
+        return RoughSums(sums, self.piece.work.full(0)) if is_rough else sums, settings
+
+    def end(self, state: Any, row: Int) -> None:
+        sums, settings = state
+        super().end((sums.earlier.plus([], [sums.recent]) if isinstance(sums, RoughSums) else sums, settings), row)
+
     def absorb(self, sums: Sums, settings: Any, spots: tuple[Spot, ...]) -> Sums:
         (scaling, writer), work = settings, self.piece.work
         logits = [self.piece.read(spot, -math.inf)[0] for spot in spots]
         if self.pending:
             with simd.when(self.pending.piece.rows != 0):
                 self.pending.advance(writer, spots)
-        exps = _exps(work, logits, scaling, self.is_extreme, saturates=sums.top is None)  # or the top shows overflow
+        exps = _exps(
+            work, logits, scaling, self.is_extreme, saturates=not _takes_logs(work)
+        )  # or the top shows overflow
         if _stashes(work):
-            for spot, exp in zip(spots, exps, strict=True):
-                self.piece.stash.store(spot, exp)
+            for spot, kept in zip(spots, logits if work.variant.options == "log" else exps, strict=True):
+                self.piece.stash.store(spot, kept)
         return sums.plus(logits, exps)
 
 

@@ -230,9 +230,11 @@ class Work:
         call = Record(Call, call_address)
         self.header.set(plan=call.plan, pool=call.pool)
         plan, rows = self.plan, self.dimension(0)
-        first_row = index % plan.tiles_per_slab * plan.tile_rows
-        views = self.views(call).moved(first_row, rows)
-        views = moved_through(views, index // plan.tiles_per_slab, self, 2, plan.kept_dimensions)
+        slab, position = index // plan.tiles_per_slab, index % plan.tiles_per_slab
+        if self.is_ragged:  # its slabs are interleaved in memory, so visit them in turn
+            slab, position = index % self.dimension(2).size, index // self.dimension(2).size
+        first_row = position * plan.tile_rows
+        views = moved_through(self.views(call).moved(first_row, rows), slab, self, 2, plan.kept_dimensions)
         self.current.set(rows=minimum(plan.tile_rows, rows.size - first_row), is_extreme=0)
         for position, view in enumerate(views.members):
             store(self.current.after(position), view.address)

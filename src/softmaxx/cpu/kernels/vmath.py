@@ -56,6 +56,11 @@ def exp2(
     """
     info, size, base = np.finfo(x.dtype), simd.table_size(x.dtype), rounder(x.dtype)
     high, low = rate
+    if tolerance > 2.0**-12 and simd.has_scalef():  # so rough that the product may round, and no table is needed
+        exponent = x * high
+        whole = simd.intrinsic("roundeven", exponent)
+        return simd.scalef(polynomial(exponent - whole, [1.0, *_exp2_slope(0.5, tolerance)]), whole + (anchor - base))
+
     rounded = fma(x, high, anchor)
     vanishes = rounded < base + info.minexp + 1
     if saturates:
