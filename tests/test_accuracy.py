@@ -60,6 +60,11 @@ def test_the_ends_of_the_range(dtype):
             assert_accurate(rows, 1, temperature)
 
 
+def test_a_subnormal_sum_with_bias_counts():
+    x = np.float32([1e-39, 0])
+    assert ulp_error(smx.softmax(x, bias=np.float32(0), temperature=1e-39), reference.softmax(x, 0, 1e-39)) <= 8
+
+
 def test_temperature_per_row():
     x, temperature = logits((50, 200)), np.geomspace(1e-30, 1e30, 50)
     assert_accurate(x, 1, temperature[:, None])

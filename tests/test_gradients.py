@@ -50,3 +50,9 @@ def test_special_rows(forward, backward):
 def test_shapes_must_match():
     with pytest.raises(ValueError, match=r"grad_output has shape \(3,\)"):
         smx.softmax_grad(np.ones((2, 3)) / 3, np.ones(3))
+
+
+def test_a_small_temperature_lifts_small_products():
+    result = smx.softmax_grad(np.float32([1, 1e-30]), np.float32([0, 1e-9]), temperature=1e-4)
+    assert_allclose(result[1], 1e-35, rtol=1e-6)
+    assert_array_equal(smx.softmax_grad([1.0, 0], [1.0, 2], temperature=1e-310), [0, 0])

@@ -53,6 +53,15 @@ def test_memory_maps_and_unaligned_data(tmp_path):
     assert_array_equal(mapped, smx.softmax(x))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_swapped_bytes(dtype):
+    x = logits(70, dtype)
+    swapped = x.view(f"u{dtype.itemsize}").byteswap().view(dtype.newbyteorder())
+    assert_array_equal(smx.softmax(swapped), smx.softmax(x))
+    smx.softmax(swapped, out=swapped)
+    assert swapped.tobytes() == smx.softmax(x).view(f"u{dtype.itemsize}").byteswap().tobytes()
+
+
 def test_dtype_rounds_once_at_the_end():
     x = logits(100)
     assert_array_equal(smx.softmax(x, dtype=np.float64), smx.softmax(x.astype(np.float64)))
@@ -71,6 +80,9 @@ def test_masked_arrays_keep_their_mask():
         assert_array_equal(result.mask, x.mask)
         assert_array_equal(result.data, [[0.5, 0, 0.5], [0, 0, 0]])
         assert not np.shares_memory(result.mask, x.mask)
+    assert_array_equal(smx.softmax([[x[0]]]).mask, [[x.mask[0]]])
+    assert smx.softmax(x, bias=np.ma.array([[0], [0]], mask=[[1], [0]])).mask.all()
+    assert smx.softmax(np.ma.zeros((2, 3)), bias=np.ma.array([[0], [0]], mask=[[1], [0]])).count(1).tolist() == [0, 3]
     assert smx.logsumexp(x, 1).tolist() == [np.log(2), -np.inf]
     assert_array_equal(smx.softmax([0, 0, 0], bias=x[0]), [0.5, 0, 0.5])
 
@@ -93,6 +105,8 @@ def test_out_may_overlap_an_input(view):
         ({"x": [1, None]}, TypeError, "x holds None"),
         ({"x": {1, 2}}, TypeError, "x holds"),
         ({"x": [[1], [1, 2]]}, ValueError, "ragged"),
+        ({"x": [10**400]}, ValueError, "beyond float64"),
+        ({"axis": 2**70}, np.exceptions.AxisError, "out of bounds"),
         ({"axis": 2}, np.exceptions.AxisError, "axis 2"),
         ({"axis": (0, -2)}, ValueError, "repeated"),
         ({"axis": 1.0}, TypeError, "axis is 1.0"),
@@ -167,3 +181,7 @@ def test_a_large_result_lives_as_long_as_any_view_of_it():
     for _ in range(3):
         assert (smx.log_softmax(x) < 0).all()
     assert (view == 2.0**-20).all()
+
+
+def test_zeros_are_no_distribution_at_any_length():
+    assert not smx.is_distribution(np.broadcast_to(np.float16(0), 2**25))

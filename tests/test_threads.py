@@ -67,14 +67,39 @@ def test_calls_from_many_python_threads(restore_threads):
 @linux_only
 def test_idle_workers_sleep(run_python):
     states = run_python("""
-        import pathlib, threading, time, numpy as np, softmaxx as smx
+        import os, pathlib, time, numpy as np, softmaxx as smx
+        smx.logsumexp(np.zeros((2, 1000), np.float32), 1)
+        others = set(os.listdir("/proc/self/task"))
         smx.set_num_threads(3)
-        smx.softmax(np.zeros((300, 1000), np.float32))
+        smx.logsumexp(np.zeros((300, 1000), np.float32), 1)
         time.sleep(1)
-        for thread in threading.enumerate()[1:]:
-            print(pathlib.Path(f"/proc/self/task/{thread.native_id}/stat").read_text().split()[2])
+        for worker in set(os.listdir("/proc/self/task")) - others:
+            print(pathlib.Path(f"/proc/self/task/{worker}/stat").read_text().split()[2])
     """)
     assert states.split() == ["S", "S"]
+
+
+@linux_only
+def test_interrupts_do_not_harm_the_pool(run_python):
+    output = run_python("""
+        import os, signal, numpy as np, softmaxx as smx
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        smx.set_num_threads(4)
+        x = np.ones((300, 1000), np.float32)
+        expected = smx.softmax(x)
+        for delay in range(1, 300, 3):
+            if not os.fork():  # stops the workers, so the next call starts them
+                os._exit(0)
+            os.wait()
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay * 1e-6)
+                while True:
+                    smx.softmax(x)
+            except KeyboardInterrupt:
+                assert (smx.softmax(x) == expected).all()
+        print("done")
+    """)
+    assert output == "done"
 
 
 def test_the_callers_subnormals_survive():

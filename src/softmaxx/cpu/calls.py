@@ -27,8 +27,15 @@ def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
     lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
     stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
     access: Access = "adjacent" if stride == argument.dtype.itemsize else "strided" if stride else "repeated"
-    dtype = "bfloat16" if argument.dtype.kind == "V" else argument.dtype.str
+    bfloat16 = "bfloat16" if argument.dtype.isnative else "swapped bfloat16"
+    dtype = bfloat16 if argument.dtype.name == "bfloat16" else argument.dtype.str
     return Operand(argument.name, dtype, access, argument.per_row)
+
+
+def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
+    """bfloat16 promises its own, which are float32's. A temperature can magnify one that adding a bias made."""
+    names = {argument.name for argument in arguments}
+    return {"bias", "temperature"} <= names or any(argument.dtype.name == "bfloat16" for argument in arguments)
 
 
 def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument]) -> Callable[..., None]:
@@ -39,20 +46,13 @@ def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequ
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
     variant = Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, last_columns)
     address_of = jit.load(kernel.program, variant)
-    has_bfloat16 = any(operand.dtype == "bfloat16" for operand in operands)  # its subnormals are float32's
     plan = plan._replace(
         run_tile=address_of("run_tile"),
         close=address_of("close"),
-        flushes_subnormals=kernel.flushes_subnormals and not has_bfloat16,
+        flushes_subnormals=kernel.flushes_subnormals and not _needs_subnormals(arguments),
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
     numbers = [*plan, *(word for size, strides in dimensions for word in (size, *strides))]
     words = threads.aligned_zeros(WORD * len(numbers))
     words[:] = numbers
-    launch, members = functools.partial(threads.launcher(), words), max(plan.tile_threads, plan.block_threads)
-
-    def launch_on_threads(*arrays: np.ndarray) -> None:
-        threads.start_workers(members)
-        launch(*arrays)
-
-    return launch_on_threads if members > 1 else launch
+    return functools.partial(threads.launcher(), words)

@@ -22,7 +22,7 @@ Access = Literal["adjacent", "repeated", "strided"]
 
 class Operand(NamedTuple):
     name: str
-    dtype: str  # NumPy's code, with byte order, or "bfloat16"
+    dtype: str  # NumPy's code, with byte order, or "bfloat16" or "swapped bfloat16"
     access: Access  # how the lanes of one vector lie in memory
     per_row: bool
 
@@ -74,6 +74,8 @@ class Pool(NamedTuple):
     workers: int
     workspaces: int  # a list of those that callers use
     parallel_for: int
+    start_thread: int
+    allocate_lock: int
     acquire_lock: int
     release_lock: int
     release_gil: int
@@ -89,3 +91,5 @@ class Mailbox(NamedTuple):
     state: int
     lock: int
     workspace: int
+    pool: int
+    member: int

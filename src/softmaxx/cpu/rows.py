@@ -9,7 +9,6 @@ from softmaxx.cpu.records import (
     KERNEL_TABLES,
     RUN,
     TABLE_ROW_BYTES,
-    WORKSPACE_BYTES,
     Direction,
     Plan,
 )
@@ -26,9 +25,8 @@ CACHED_BYTES = 4 << 20
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
 BATCH_ELEMENTS = 1 << 16  # what a thread claims at a time
 SHORT_SHARE = 1 << 19  # helping with fewer elements loses more in moving them between caches than it gains
-TABLES_BYTES = 1 << 20
+TABLES_BYTES = 1 << 20  # with the stash, or a packed tile's few small buffers, this must fit in WORKSPACE_BYTES
 STASH_BYTES = 1 << 20
-assert HEADER_BYTES + TABLES_BYTES + STASH_BYTES < WORKSPACE_BYTES
 
 
 class Dimension(NamedTuple):

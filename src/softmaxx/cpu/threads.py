@@ -1,21 +1,19 @@
-"""The worker threads and their count. No other file starts a thread."""
+"""The thread count, and the Python side of the pool in kernels/pool.py: its memory, and what a fork needs."""
 
-import atexit
 import contextlib
 import ctypes
 import functools
 import math
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from softmaxx.cpu import jit
-from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, MAX_THREADS, WORKSPACE_BYTES, Mailbox, Pool
+from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, MAX_THREADS, Mailbox, Pool
 
-_BUSY, _WORKERS, _CONSTANTS = map(Pool._fields.index, ("busy", "workers", "parallel_for"))
+_CONSTANTS = Pool._fields.index("parallel_for")  # the words before this one change as the pool runs
 _METH_FASTCALL = 0x80
 
 # PyDLL holds the GIL through each call; a private one keeps our argument types from other users of ctypes.
@@ -31,8 +29,7 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 
 _pool = aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, -1)
-_workers: list[threading.Thread] = []
-_lock = threading.RLock()
+_python.Py_IncRef(ctypes.py_object(_pool))  # never freed: workers outlive the interpreter
 _chosen_count: int | None = None
 
 
@@ -86,6 +83,8 @@ def launcher() -> Callable[..., None]:
         workers=0,
         workspaces=0,
         parallel_for=address_of("parallel_for"),
+        start_thread=_address(_python.PyThread_start_new_thread),
+        allocate_lock=_address(_python.PyThread_allocate_lock),
         acquire_lock=_address(_python.PyThread_acquire_lock_timed),
         release_lock=_address(_python.PyThread_release_lock),
         release_gil=_address(_python.PyEval_SaveThread),
@@ -96,53 +95,25 @@ def launcher() -> Callable[..., None]:
         none=id(None),
         held_lock=_held_lock(),
     )
-    _pool[0, _CONSTANTS : len(header)] = header[_CONSTANTS:]  # another thread may be using the words before
+    _pool[0, _CONSTANTS : len(header)] = header[_CONSTANTS:]
     name = ctypes.create_string_buffer(b"launch")
     method = (ctypes.c_int64 * 4)(ctypes.addressof(name), address_of("launch"), _METH_FASTCALL, 0)
     return _python.PyCFunction_NewEx(method, ctypes.py_object(_pool), ctypes.py_object((name, method)))
 
 
-def start_workers(threads: int) -> None:
-    """Have enough workers for a call on this many threads, the caller's included."""
-    if len(_workers) >= threads - 1:
-        return
-    serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("runtime")("serve"))
-
-    def work(member: int, workspace: np.ndarray) -> None:  # the argument keeps the workspace alive
-        serve(_pool.ctypes.data, member)
-
-    with _lock, contextlib.suppress(RuntimeError):  # if no thread can start, those there are do the work
-        for member in range(len(_workers) + 1, threads):
-            workspace = aligned_zeros(WORKSPACE_BYTES)
-            lock = int(_pool[member, Mailbox._fields.index("lock")]) or _held_lock()
-            _pool[member, : len(Mailbox._fields)] = Mailbox(0, lock, workspace.ctypes.data)
-            worker = threading.Thread(target=work, args=(member, workspace), name=f"softmaxx-{member}", daemon=True)
-            worker.start()
-            _workers.append(worker)
-            _pool[0, _WORKERS] = member
-
-
-@atexit.register
-def _stop_workers() -> None:
-    with _lock:
-        if _workers:
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(jit.load("runtime")("dismiss"))(_pool.ctypes.data)
-        while _workers:
-            _workers.pop().join()
-
-
 def _before_fork() -> None:
-    """Fork with no threads of ours: the child inherits nothing half done, and Python has no cause to warn."""
-    _lock.acquire()
-    _stop_workers()
+    """Fork with no threads of ours, so that Python has no cause to warn."""
+    if _pool[0, Pool._fields.index("workers")]:
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.load("runtime")("dismiss"))(_pool.ctypes.data)
 
 
 def _after_fork_in_child() -> None:
     global count
-    _pool[0, _BUSY] = 0
+    # Another thread may have started workers again just before the fork.
+    _pool[0, [Pool._fields.index("busy"), Pool._fields.index("workers")]] = 0
+    _pool[1:, Mailbox._fields.index("lock")] = 0
     count = _chosen_count or _default_count()
-    _lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_after_fork_in_child)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

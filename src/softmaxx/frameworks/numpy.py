@@ -78,5 +78,5 @@ def _apply_to_subclasses(op: Op, inputs: dict[str, Any], axis: Axis, dtype: Any,
     if out is not None:
         results[0] = out
     if op.writes_elements and np.ma.isMaskedArray(results[0]):
-        results[0].mask = others.get("mask", False)
+        results[0].mask = np.broadcast_to(others.get("mask", False), results[0].shape)
     return tuple(results) if len(results) > 1 else results[0]

@@ -15,6 +15,7 @@ import numpy as np
 
 _LARGE_BYTES = 32 << 20  # glibc reuses anything smaller by itself
 _HUGE_PAGE_BYTES = 2 << 20
+_MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # Pythons built for old Linux kernels lack the name
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 
 
@@ -56,5 +57,5 @@ def _map_pages(size: int) -> mmap.mmap:
 
 def _keep_spare(pages: mmap.mmap) -> None:
     with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_FREE)  # the system takes them back whenever it needs memory
+        pages.madvise(_MADV_FREE)  # the system takes them back whenever it needs memory
         _spare.append(pages)

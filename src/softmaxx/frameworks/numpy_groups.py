@@ -9,7 +9,7 @@ import numpy as np
 
 from softmaxx.cpu import calls, rows, threads
 from softmaxx.frameworks import Op
-from softmaxx.frameworks.numpy_inputs import as_array, check_real, float_type
+from softmaxx.frameworks.numpy_inputs import as_array, check_real, float_type, work_type
 from softmaxx.frameworks.numpy_layouts import Shape
 
 
@@ -92,7 +92,7 @@ def _by_id(results: np.ndarray, labels: np.ndarray, empty: float) -> np.ndarray:
     count = int(labels[-1]) + 1 if len(labels) else 0
     if count == len(labels):
         return results
-    if count > max(1 << 27, 1024 * len(labels)):
+    if count * results.shape[1] > 1 << 27 and count > 1024 * len(labels):
         mend = "number the groups densely with np.unique(segment_ids, return_inverse=True)[1]"
         raise ValueError(
             f"segment_ids reaches {count - 1}, and the result has an entry for every id up to that; {mend}"
@@ -114,4 +114,4 @@ def _bind(op: Op, shape: Shape, strides: Shape, dtype: np.dtype, groups: int, th
         else calls.Argument(op.row_results[0][0], result_type, (size, width * size, 0), True),
     ]
     layout = rows.ragged((width, groups, length), [argument.strides for argument in arguments])
-    return calls.bind(op.kernel, np.dtype(np.float64 if size == 8 else np.float32), layout, arguments)
+    return calls.bind(op.kernel, work_type(dtype, result_type), layout, arguments)

@@ -3,6 +3,7 @@
 import decimal
 import functools
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,27 +21,42 @@ def float_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64) if dtype.kind in "biu" else dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
+def work_type(x_dtype: np.dtype, result_dtype: np.dtype) -> np.dtype:
+    """The type that kernels compute in."""
+    return np.dtype(np.float64 if 8 in (float_type(x_dtype).itemsize, result_dtype.itemsize) else np.float32)
+
+
 def as_array(name: str, value: Any) -> np.ndarray:
     """Keeps masked arrays, and lists of them, masked."""
     if isinstance(value, np.ndarray):
         array = value if type(value) is np.ndarray or np.ma.isMaskedArray(value) else np.asarray(value)
     else:
         try:
-            array = (np.ma.asarray if _holds_masked_arrays(value) else np.asarray)(value)
+            is_masked = _holds_masked_arrays(value)
+            array = np.ma.stack([as_array(name, part) for part in value]) if is_masked else np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is ragged; make its rows one length, padding with -inf") from error
     if array.dtype == object:  # Python's big integers, fractions and decimals
         for item in np.ma.compressed(array):
             if not isinstance(item, numbers.Real | decimal.Decimal):
                 raise TypeError(f"{name} holds {item!r:.60}; pass an array or a sequence of real numbers")
-        return array.astype(np.float64)
+        try:
+            return array.astype(np.float64)
+        except OverflowError:
+            raise ValueError(f"{name} holds a number beyond float64's range; pass an infinity in its place") from None
     return array
 
 
 def _holds_masked_arrays(value: Any) -> bool:
-    return isinstance(value, list | tuple) and any(
-        kind.__module__.startswith("numpy.ma") for kind in set(map(type, value))
-    )
+    level = value if isinstance(value, list | tuple) and "numpy.ma" in sys.modules else ()
+    for _ in range(64):  # NumPy's most dimensions; a list can hold itself
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+            return True
+        if not kinds & {list, tuple}:
+            break
+        level = [item for part in level if isinstance(part, list | tuple) for item in part]
+    return False
 
 
 def unmask(arrays: dict[str, Any]) -> dict[str, np.ndarray]:

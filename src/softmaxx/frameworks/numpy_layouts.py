@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from softmaxx.cpu import calls, rows
 from softmaxx.frameworks import Axis, Op
 from softmaxx.frameworks.numpy_buffers import allocator
-from softmaxx.frameworks.numpy_inputs import check_real, float_type
+from softmaxx.frameworks.numpy_inputs import check_real, float_type, work_type
 
 Shape = tuple[int, ...]
 Description = tuple[str, Shape, Shape, np.dtype]  # an array's name, shape, strides and type
@@ -51,7 +51,6 @@ def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays:
     axes = _axes(axis, shape)
     arguments = [_argument(op, array, shape, axes) for array in inputs]
     dtype = float_type(arguments[0].dtype) if dtype is None else dtype
-    is_wide = op.computes_in_float64 or dtype.itemsize == 8 or float_type(arguments[0].dtype).itemsize == 8
 
     order = sorted(reversed(range(len(shape))), key=lambda i: rows.nearness(arguments[0].strides[i]))
     allocators = []
@@ -76,7 +75,7 @@ def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays:
         arguments[len(inputs)] = calls.Argument("out", out_dtype, out_strides, False)
         if _segment_sizes(shape, axes, arguments) != segment_sizes:
             return None, None
-    compute = np.dtype(np.float64 if is_wide else np.float32)
+    compute = np.dtype(np.float64) if op.computes_in_float64 else work_type(arguments[0].dtype, dtype)
     run = (
         functools.partial(_fill_empty_rows, op)
         if 0 in shape
@@ -123,6 +122,9 @@ def _common_shape(op: Op, inputs: Sequence[Description]) -> Shape:
 def _axes(axis: Axis, shape: Shape) -> Shape:
     if axis is None or (not shape and axis in (0, -1)):  # a scalar is a row of one
         return tuple(range(len(shape)))
+    for each in axis if isinstance(axis, tuple) else (axis,):
+        if not -len(shape) <= each < len(shape):  # NumPy's own check overflows on a huge one
+            raise np.exceptions.AxisError(each, len(shape))
     return normalize_axis_tuple(axis, len(shape), "axis")
 
 

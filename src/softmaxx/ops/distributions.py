@@ -33,4 +33,4 @@ def _rounding_allowance(dtype: np.dtype, length: int) -> float:
     one, zero = np.ones((), dtype), np.zeros((), dtype)
     spacing, smallest = float(np.spacing(one)), float(np.nextafter(zero, one))
     sum_spacing = min(spacing, float(np.finfo(np.float32).eps))  # half types are summed in float32
-    return 2 * spacing + 4 * math.sqrt(length) * sum_spacing + length * smallest / 2
+    return min(0.25, 2 * spacing + 4 * math.sqrt(length) * sum_spacing + length * smallest / 2)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from softmaxx.cpu.calls import Kernel
 from softmaxx.frameworks import Axis, Op
 from softmaxx.frameworks.numpy import apply
-from softmaxx.frameworks.numpy_inputs import as_array, unmask
+from softmaxx.frameworks.numpy_inputs import as_array, unmask, work_type
 from softmaxx.ops import checks
 
 _ONE = 1.0
@@ -164,9 +164,9 @@ def _check_finite(x: Any, others: dict[str, Any], dtype: Any) -> None:
         return
     arrays = unmask({name: as_array(name, value) for name, value in {"x": x, **others}.items()})
     with np.errstate(all="ignore"):
-        logits = arrays["x"].astype(np.float64) + arrays.get("bias", 0)
-        if max(arrays["x"].itemsize, total.itemsize) < 8 and arrays["x"].dtype.kind not in "biu":
-            logits = logits.astype(np.float32)
+        logits = (arrays["x"].astype(np.float64) + arrays.get("bias", 0)).astype(
+            work_type(arrays["x"].dtype, total.dtype)
+        )
         is_bad = ~(logits < math.inf) & arrays.get("where", True) & ~arrays.get("mask", np.False_)
     if is_bad.any():
         index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))

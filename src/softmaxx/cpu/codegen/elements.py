@@ -9,15 +9,15 @@ _U16, _U32, _F16 = (np.dtype(name) for name in ("uint16", "uint32", "float16"))
 
 def storage(dtype: str) -> np.dtype:
     """The type to load an element as."""
-    return _U16 if dtype == "bfloat16" else np.dtype(f"u{np.dtype(dtype).itemsize}")
+    return _U16 if dtype.endswith("bfloat16") else np.dtype(f"u{np.dtype(dtype).itemsize}")
 
 
 def decode(stored: Value, dtype: str) -> Value:
     """Half types widen to float32; the rest keep their type."""
-    if dtype == "bfloat16":
+    stored = _in_byte_order(stored, dtype)
+    if dtype.endswith("bfloat16"):
         return (stored.to(_U32) << 16).view(F32)
     native = np.dtype(dtype).newbyteorder("=")
-    stored = _in_byte_order(stored, dtype)
     if native == BOOL:
         return stored != 0
     return _from_float16(stored) if native == _F16 else stored.view(native)
@@ -25,15 +25,16 @@ def decode(stored: Value, dtype: str) -> Value:
 
 def encode(value: Value, dtype: str) -> Value:
     """Round a float to the nearest of `dtype`."""
-    if dtype == "bfloat16":
-        return _to_bfloat16(value.to(F32))
+    if dtype.endswith("bfloat16"):
+        return _in_byte_order(_to_bfloat16(value.to(F32)), dtype)
     native = np.dtype(dtype).newbyteorder("=")
     stored = _to_float16(value.to(F32)) if native == _F16 else value.to(native).view(storage(dtype))
     return _in_byte_order(stored, dtype)
 
 
 def _in_byte_order(stored: Value, dtype: str) -> Value:
-    return stored if np.dtype(dtype).isnative else intrinsic("bswap", stored)
+    is_native = dtype == "bfloat16" if dtype.endswith("bfloat16") else np.dtype(dtype).isnative
+    return stored if is_native else intrinsic("bswap", stored)
 
 
 def _round_off(bits: Value, dropped: int) -> Value:

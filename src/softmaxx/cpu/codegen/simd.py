@@ -1,4 +1,4 @@
-"""Scalars and vectors whose operators emit LLVM instructions. Instruction sets differ only here."""
+"""Scalars and vectors whose operators emit LLVM instructions."""
 
 from __future__ import annotations
 
@@ -206,6 +206,10 @@ def minimum(first: Value | float, second: Value | float) -> Value:
     """`second` if either is NaN."""
     first, second = _alike(first, second)
     return where(first < second, first, second)
+
+
+def clip(value: Value, bound: int) -> Value:
+    return maximum(-bound, minimum(bound, value))
 
 
 def fma(a: Value | float, b: Value | float, c: Value | float) -> Value:

@@ -73,11 +73,11 @@ class Sum(Reduction):
 
 @dataclasses.dataclass(frozen=True)
 class Centre:
-    """What a row's gradients are measured from, and 1 / temperature."""
+    """What a row's gradients are measured from, and its temperature."""
 
     high: Value
     low: Value
-    inverse_temperature: Value | None
+    temperature: Value | None
 
 
 def _centres(work: Work) -> Table:
@@ -98,7 +98,7 @@ def _finish(work: Work, row: Int) -> None:
         high, low = mean, (low - residual(mean, mass, high) - mean * mass_low) / mass
     rounded = high.to(work.dtype)
     low = where(abs(rounded) < math.inf, ((high - rounded.to(F64)) + low).to(work.dtype), 0.0)
-    _centres(work).store(row, Centre(rounded, low, None if temperature is None else 1.0 / temperature))
+    _centres(work).store(row, Centre(rounded, low, temperature))
 
 
 class Write(Writing):
@@ -120,10 +120,12 @@ class Write(Writing):
             )
             dominant = fma(vmath.expm1_near_zero(outputs, tolerance), -centre.high, centred)
             result = where(abs(outputs) < 0.34, dominant, fma(probabilities, -centre.high, gradients))
-        else:
+        elif centre.temperature is None:
             result = outputs * centred
-        if centre.inverse_temperature is not None:
-            result = (result.to(F64) * centre.inverse_temperature).to(work.dtype)
+        else:
+            result = outputs.to(F64) * centred.to(F64)  # or it could underflow before the temperature lifts it
+        if centre.temperature is not None:
+            result = (result.to(F64) / centre.temperature).to(work.dtype)
         return where(is_impossible & (centre.high == centre.high), 0.0, result).split(len(spots))
 
 

@@ -1,4 +1,6 @@
-"""The machine-code side of the thread pool: a parallel loop.
+"""The worker threads, and a parallel loop on them. No other file starts a thread.
+
+They are native threads that never run Python, so an interrupt or a patched `threading` cannot leave them half made.
 
 The caller works too. Each member has its own share of the indices, so that repeated calls find their data in
 the same cache, and in a long loop then helps with the others'. A worker that is slow to wake is simply not waited for.
@@ -7,7 +9,7 @@ the same cache, and in a long loop then helps with the others'. A worker that is
 from typing import Any, NamedTuple
 
 from softmaxx.cpu.codegen import simd
-from softmaxx.cpu.codegen.bridge import compiled, traced
+from softmaxx.cpu.codegen.bridge import address_of, compiled, traced
 from softmaxx.cpu.codegen.memory import (
     Record,
     atomic_add,
@@ -19,10 +21,10 @@ from softmaxx.cpu.codegen.memory import (
     prefetch,
     store,
 )
-from softmaxx.cpu.codegen.simd import Int
-from softmaxx.cpu.records import MAILBOX_BYTES, Mailbox, Pool
+from softmaxx.cpu.codegen.simd import Flag, Int
+from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, WORKSPACE_BYTES, Mailbox, Pool
 
-IDLE, ASLEEP, RUNNING, DISMISSED = range(4)  # any other state is the address of a loop on offer
+IDLE, ASLEEP, RUNNING, DISMISSED, GONE = range(5)  # any other state is the address of a loop on offer
 SPINS = 4000  # about 0.1 ms: bridges the gap between calls in a loop, and wastes little otherwise
 FOREVER, NAP_MICROSECONDS = -1, 50
 
@@ -149,6 +151,7 @@ def _serve(pool: Record, member: Int) -> None:
     while True:
         state = atomic_load(mailbox.address)
         if state == DISMISSED:
+            atomic_swap(mailbox.address, GONE)
             return
         if state != IDLE:
             prefetch_words(state)
@@ -163,18 +166,64 @@ def _serve(pool: Record, member: Int) -> None:
             spins = 0
 
 
+def _worker_main(mailbox_address: Int) -> None:
+    mailbox = Record(Mailbox, mailbox_address)
+    _serve(Record(Pool, mailbox.pool), mailbox.member)
+
+
+@traced
+def new_workspace(pool: Record) -> Int:
+    """Aligned, with a spare line in front of it, and never freed. It is 0 if memory runs out."""
+    block = call_c(pool.allocate_zeros, WORKSPACE_BYTES + 2 * LINE_BYTES, 1)
+    return simd.where(block == 0, 0, (block + 2 * LINE_BYTES - 1) & -LINE_BYTES)
+
+
+@traced
+def _start_worker(pool: Record, member: Int) -> Flag:
+    mailbox = _mailbox(pool, member)
+    with simd.when(mailbox.workspace == 0):
+        mailbox.set(workspace=new_workspace(pool))
+    with simd.when(mailbox.lock == 0):
+        mailbox.set(lock=call_c(pool.allocate_lock))
+
+    def start() -> Flag:
+        call_c(pool.acquire_lock, mailbox.lock, 0, 0)  # held from now on, save to wake the worker
+        mailbox.set(state=IDLE, pool=pool.address, member=member)
+        return call_c(pool.start_thread, address_of(_worker_main, words=1), mailbox.address) != -1
+
+    return simd.choose((mailbox.workspace != 0) & (mailbox.lock != 0), start, lambda: simd.as_value(False))
+
+
+@traced
+def _set_workers(pool: Record, workers: Int) -> None:
+    pool.set(workers=workers)
+
+
 @compiled
-def _dismiss(pool: Record, workers_address: Int) -> None:
+def hire(pool: Record, members: Int) -> None:
+    """Needs the GIL. If a thread cannot start, those there are do the work."""
+    if pool.workers + 1 < members and compare_and_swap(pool.address, 0, 1):
+        while pool.workers + 1 < members and _start_worker(pool, pool.workers + 1):
+            _set_workers(pool, pool.workers + 1)
+        atomic_swap(pool.address, 0)
+
+
+@compiled
+def _dismiss(pool: Record) -> None:
     spins = 0
     while not compare_and_swap(pool.address, 0, 1):
         spins = _wait(pool, spins)
-    for member in range(1, atomic_swap(workers_address, 0) + 1):
+    for member in range(1, pool.workers + 1):
         _post(pool, member, DISMISSED)
+    for member in range(1, pool.workers + 1):
+        while atomic_load(_mailbox(pool, member).address) != GONE:
+            _wait(pool, SPINS)
+    _wait(pool, SPINS)  # lets the system finish removing them
+    _set_workers(pool, 0)
     atomic_swap(pool.address, 0)
 
 
 EXPORTS = {
     "parallel_for": lambda pool, loop, workspace: _parallel_for(Record(Pool, pool), _loop_at(loop), workspace),
-    "serve": lambda pool, member: _serve(Record(Pool, pool), member),
-    "dismiss": lambda pool: _dismiss(Record(Pool, pool), Record(Pool, pool).address_of("workers")),
+    "dismiss": lambda pool: _dismiss(Record(Pool, pool)),
 }

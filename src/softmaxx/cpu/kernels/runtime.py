@@ -14,8 +14,8 @@ from softmaxx.cpu.codegen.memory import (
     on_stack,
 )
 from softmaxx.cpu.codegen.simd import Int
-from softmaxx.cpu.kernels.pool import EXPORTS, Loop, parallel_for, store_word
-from softmaxx.cpu.records import LINE_BYTES, MAX_OPERANDS, WORD, WORKSPACE_BYTES, Plan, Pool
+from softmaxx.cpu.kernels.pool import EXPORTS, Loop, hire, new_workspace, parallel_for, store_word
+from softmaxx.cpu.records import LINE_BYTES, MAX_OPERANDS, WORD, Plan, Pool
 
 
 class Call(NamedTuple):
@@ -42,10 +42,12 @@ def _lease_workspace(pool: Record, first_link: Int) -> Int:
         if compare_and_swap(lease, 0, 1):
             return lease
         lease = atomic_load(lease + WORD)
-    lease = (call_c(pool.allocate_zeros, WORKSPACE_BYTES + 2 * LINE_BYTES, 1) + LINE_BYTES - 1) & -LINE_BYTES
-    if lease:
-        store_word(lease, 1)
-        atomic_swap(lease + WORD, atomic_swap(first_link, lease))
+    workspace = new_workspace(pool)
+    if not workspace:
+        return 0
+    lease = workspace - LINE_BYTES
+    store_word(lease, 1)
+    atomic_swap(lease + WORD, atomic_swap(first_link, lease))
     return lease
 
 
@@ -61,6 +63,7 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
     call = Record(Call, on_stack(len(Call._fields) + MAX_OPERANDS))
     call.set(plan=plan.address, pool=pool.address)
     _copy_addresses(call.after(0), arguments, count)
+    hire(pool, simd.maximum(plan.tile_threads, plan.block_threads))
     lease = _lease_workspace(pool, pool.address_of("workspaces"))
 
     def run() -> Int:

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from softmaxx.cpu.codegen.simd import F64, Value, fma, maximum, minimum, residual, where
+from softmaxx.cpu.codegen.simd import F64, Value, clip, fma, maximum, minimum, residual, where
 from softmaxx.cpu.kernels import vmath
 
 FAR = 4096.0  # in binary orders of magnitude: past this, the reference is subtracted
@@ -32,8 +32,8 @@ class Tempering:
     def of(temperature: Value, reference: Value) -> Tempering:
         dtype, info = reference.dtype, np.finfo(reference.dtype)
         exponent = (temperature.bits >> 52) - 1023
-        excess = (exponent - _clip(exponent, 64)) >> 1
-        outer = vmath.power_of_two(-_clip(excess, info.maxexp - 2))
+        excess = (exponent - clip(exponent, 64)) >> 1
+        outer = vmath.power_of_two(-clip(excess, info.maxexp - 2))
         moderate = minimum(2.0**70 if dtype != F64 else math.inf, temperature * outer * outer)
         moderate = maximum(2.0**-70 if dtype != F64 else 0.0, moderate)
         outer, size = outer.to(dtype), abs(reference)
@@ -47,10 +47,6 @@ class Tempering:
         rate = (inverse * log2_e).to(dtype)
         rate_low = (log2_e_low - residual(rate.to(F64), moderate, log2_e)) * inverse
         return Tempering(inner, outer, inverse.to(dtype), rate, rate_low.to(dtype))
-
-
-def _clip(value: Value, bound: int) -> Value:
-    return maximum(-bound, minimum(bound, value))
 
 
 def distance(logits: Value, origin: Value, tempering: Tempering | None) -> Value:

@@ -219,9 +219,7 @@ class Sum(Reduction):
         if self.pending:
             with simd.when(self.pending.piece.rows != 0):
                 self.pending.advance(writer, spots)
-        exps = _exps(
-            work, logits, scaling, self.is_extreme, saturates=not _takes_logs(work)
-        )  # or the top shows overflow
+        exps = _exps(work, logits, scaling, self.is_extreme, saturates=not _takes_logs(work))  # logs check their top
         if _stashes(work):
             for spot, kept in zip(spots, logits if work.variant.options == "log" else exps, strict=True):
                 self.piece.stash.store(spot, kept)

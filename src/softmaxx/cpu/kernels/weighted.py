@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.codegen.simd import F64, Int, Value, where
+from softmaxx.cpu.codegen.simd import F64, I32, Int, Value, clip, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
 from softmaxx.cpu.kernels.packing import pack
@@ -21,9 +21,17 @@ from softmaxx.cpu.records import Variant
 _TOLERANCE = 2.0**-55
 
 
-def _read(views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value, Value]:
+def _excess(weights: Value) -> Value:
+    """How many powers of two a weight lies outside the range in which sums are safe. It is 0 for any usual one."""
+    exponent = (abs(weights).bits >> 52) - 1023
+    return exponent - clip(exponent, 256)
+
+
+def _read(views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value, Value, Value]:
+    """The logits with any excess of their weights, among which the top is sought; the logits; the weights."""
     weights = views["b"].load(spot).to(dtype)
-    return where(weights == 0.0, -math.inf, read_logits(views, spot, dtype)[0]), weights
+    logits = where(weights == 0.0, -math.inf, read_logits(views, spot, dtype)[0])
+    return logits + _excess(weights).to(I32).to(F64) * math.log(2), logits, weights
 
 
 def _tops(work: Work) -> Table:
@@ -50,11 +58,12 @@ class Sum(Reduction):
 
     def absorb(self, gathered: WeightedSum, top: Value, spots: tuple[Spot, ...]) -> WeightedSum:
         total = gathered.total
-        scaling = Scaling(top, top.full(vmath.rounder(F64)), None)  # the top's own term is exactly its weight
         for spot in spots:
-            logits, weights = self.piece.read(spot, -math.inf)
+            ranked, logits, weights = self.piece.read(spot, -math.inf)
+            excess = _excess(weights)
+            scaling = Scaling(top, excess.to(I32).to(F64) + vmath.rounder(F64), None)  # the top's own exp is exact
             exps = where(logits == math.inf, math.inf, scaling.exp(distance(logits, top, None), _TOLERANCE))
-            total = total.plus(where(logits == -math.inf, 0.0, weights * exps))
+            total = total.plus(where(ranked == -math.inf, 0.0, weights * vmath.power_of_two(-excess) * exps))
         return WeightedSum(total)
 
 
@@ -66,10 +75,10 @@ def _finish(work: Work, row: Int) -> None:
     total, top = summarise(work, WeightedSum, row).total, _tops(work).load(row).logit
     rounded = total.value()
     size, sign = abs(rounded), where(rounded > 0.0, 1.0, where(rounded < 0.0, -1.0, abs(rounded)))
-    is_subnormal = size < 2.0**-1000
-    boost = where(is_subnormal, 2.0**100, size.full(1.0))
+    is_tiny = size < 2.0**-1000
+    boost = where(is_tiny, 2.0**100, size.full(1.0))
     log_size = vmath.log(size * boost, vmath.two_sum(*total.parts())[1] * sign * boost, _TOLERANCE)
-    result = top + (log_size - where(is_subnormal, float(100 * vmath.LN2), size.full(0.0)))
+    result = top + (log_size - where(is_tiny, float(100 * vmath.LN2), size.full(0.0)))
     result = where(size == 0.0, -math.inf, where(size < math.inf, result, size))
 
     views, spot = work.views(work.current), work.rows_from(row)
