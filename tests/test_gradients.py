@@ -56,3 +56,14 @@ def test_a_small_temperature_lifts_small_products():
     result = smx.softmax_grad(np.float32([1, 1e-30]), np.float32([0, 1e-9]), temperature=1e-4)
     assert_allclose(result[1], 1e-35, rtol=1e-6)
     assert_array_equal(smx.softmax_grad([1.0, 0], [1.0, 2], temperature=1e-310), [0, 0])
+
+
+def test_long_rows_do_not_drift():
+    gradient, log_p = np.full(1_000_000, 0.1), np.full(1_000_000, -np.log(1e6))
+    gradient[0] = 0
+    exact = -np.exp(widen(log_p[:1])) * widen(gradient).sum()
+    assert ulp_error(smx.log_softmax_grad(log_p, gradient)[:1], exact) <= 8
+
+
+def test_a_wider_gradient_is_not_rounded_first():
+    assert_array_equal(smx.softmax_grad(np.float32([0.5, 0.5]), [1e9, 1e9 + 1]), np.float32([-0.25, 0.25]), strict=True)

@@ -83,6 +83,7 @@ def test_masked_arrays_keep_their_mask():
     assert_array_equal(smx.softmax([[x[0]]]).mask, [[x.mask[0]]])
     assert smx.softmax(x, bias=np.ma.array([[0], [0]], mask=[[1], [0]])).mask.all()
     assert smx.softmax(np.ma.zeros((2, 3)), bias=np.ma.array([[0], [0]], mask=[[1], [0]])).count(1).tolist() == [0, 3]
+    assert smx.softmax(np.ma.masked).mask
     assert smx.logsumexp(x, 1).tolist() == [np.log(2), -np.inf]
     assert_array_equal(smx.softmax([0, 0, 0], bias=x[0]), [0.5, 0, 0.5])
 
@@ -107,6 +108,7 @@ def test_out_may_overlap_an_input(view):
         ({"x": [[1], [1, 2]]}, ValueError, "ragged"),
         ({"x": [10**400]}, ValueError, "beyond float64"),
         ({"axis": 2**70}, np.exceptions.AxisError, "out of bounds"),
+        ({"x": np.ma.masked_all((2, 3)), "bias": np.ma.masked_all(2)}, ValueError, "bias has shape"),
         ({"axis": 2}, np.exceptions.AxisError, "axis 2"),
         ({"axis": (0, -2)}, ValueError, "repeated"),
         ({"axis": 1.0}, TypeError, "axis is 1.0"),

@@ -36,6 +36,7 @@ def test_a_row_has_the_same_bits_in_any_batch(function, length, seed, spread, ro
     assert_array_equal(function(x)[-1], function(x[-1].copy()))
     columns = x.T.copy()
     assert_array_equal(function(columns, 0)[:, -2:], function(columns[:, -2:].copy(), 0))
+    assert_array_equal(function(columns, 0)[:, -1:], function(columns[:, -1:], 0))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -71,8 +71,16 @@ def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequenc
     kept = _merged([dimension for axis, dimension in enumerate(dimensions) if axis not in axes])
     reduced = _merged([dimensions[axis] for axis in sorted(axes)])
     single = Dimension(1, (0,) * len(strides))
-    if kept and (not reduced or (reduced[0].strides[0] and nearness(kept[0].strides[0]) < abs(reduced[0].strides[0]))):
+    row_stride = abs(reduced[0].strides[0]) if reduced else math.inf
+    if kept and (not reduced or nearness(kept[0].strides[0]) < row_stride):
         return Layout("across", kept, reduced or [single])
+    lone = (each for axis, each in enumerate(dimensions) if each.size == 1 and axis not in axes)
+    if (
+        reduced
+        and reduced[0].size > LONGEST_PACKED_ROW
+        and any(nearness(each.strides[0]) < row_stride for each in lone)
+    ):
+        return Layout("across", [single, *kept], reduced)  # a slice of one column sums as it did among the others
     if len(kept) > 1 and kept[0].size < 16:  # too few to fill a tile
         kept.sort(key=lambda dimension: -dimension.size)
     reduced = reduced or [single]

@@ -11,6 +11,8 @@ from softmaxx.frameworks import Axis, Op
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
 from softmaxx.frameworks.numpy_layouts import PREPARED, UNCONVERTED, Key, prepare
 
+_OVERLAP_EFFORT: Any = 1000  # enough for NumPy to tell apart interleaved slices of one array
+
 
 def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: np.dtype | None, out: Any, keepdims: bool) -> Any:
     """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
@@ -58,7 +60,8 @@ def _convert_and_apply(op: Op, given: dict[str, Any], axis: Axis, dtype: Any, ou
 def _clobbers(out: ndarray, inputs: Iterable[ndarray]) -> bool:
     """Kernels read an entry before they write the same entry, so only an exact alias is safe."""
     for array in inputs:
-        if array is not out and np.may_share_memory(array, out) and _place(array) != _place(out):
+        overlaps = array is not out and np.may_share_memory(array, out, _OVERLAP_EFFORT)
+        if overlaps and _place(array) != _place(out):
             return True
     return False
 
@@ -74,7 +77,8 @@ def _apply_to_subclasses(op: Op, inputs: dict[str, Any], axis: Axis, dtype: Any,
     returned = apply(op, others.pop("x"), others, axis, dtype, None if out is None else np.asarray(out), keepdims)
     results = list(returned) if isinstance(returned, tuple) else [returned]
     if np.ma.isMaskedArray(inputs["x"]):
-        results = [np.ma.MaskedArray(result) if result.ndim else result for result in results]
+        is_scalar = [not result.ndim and (i or not op.writes_elements) for i, result in enumerate(results)]
+        results = [each if plain else np.ma.MaskedArray(each) for each, plain in zip(results, is_scalar, strict=True)]
     if out is not None:
         results[0] = out
     if op.writes_elements and np.ma.isMaskedArray(results[0]):

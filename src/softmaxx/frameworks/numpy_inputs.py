@@ -1,5 +1,6 @@
 """Makes plain NumPy arrays of whatever users pass."""
 
+import collections
 import decimal
 import functools
 import numbers
@@ -8,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+_SEQUENCES = (list, tuple, collections.deque)
 FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
 
 def check_real(name: str, dtype: np.dtype) -> None:
-    if dtype.kind not in "biu" and dtype.name not in FLOAT_NAMES:
+    if dtype.char not in "efd" and dtype.kind not in "biu" and dtype.name not in FLOAT_NAMES:
         raise TypeError(f"{name} has dtype {dtype}; pass integers, booleans or one of {', '.join(FLOAT_NAMES)}")
 
 
@@ -21,9 +23,9 @@ def float_type(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float64) if dtype.kind in "biu" else dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def work_type(x_dtype: np.dtype, result_dtype: np.dtype) -> np.dtype:
-    """The type that kernels compute in."""
-    return np.dtype(np.float64 if 8 in (float_type(x_dtype).itemsize, result_dtype.itemsize) else np.float32)
+def work_type(*dtypes: np.dtype) -> np.dtype:
+    """The type that kernels compute in, given those of the inputs and the result."""
+    return np.dtype(np.float64 if any(float_type(dtype).itemsize == 8 for dtype in dtypes) else np.float32)
 
 
 def as_array(name: str, value: Any) -> np.ndarray:
@@ -35,7 +37,13 @@ def as_array(name: str, value: Any) -> np.ndarray:
             is_masked = _holds_masked_arrays(value)
             array = np.ma.stack([as_array(name, part) for part in value]) if is_masked else np.asarray(value)
         except ValueError as error:
-            raise ValueError(f"{name} is ragged; make its rows one length, padding with -inf") from error
+            raise ValueError(f"{name} is ragged; pad its rows to one length") from error
+    if (
+        type(array) is np.ndarray
+        and array.dtype == object
+        and all(isinstance(item, bool | np.bool_) for item in array.flat)
+    ):
+        return array.astype(bool)
     if array.dtype == object:  # Python's big integers, fractions and decimals
         for item in np.ma.compressed(array):
             if not isinstance(item, numbers.Real | decimal.Decimal):
@@ -48,19 +56,25 @@ def as_array(name: str, value: Any) -> np.ndarray:
 
 
 def _holds_masked_arrays(value: Any) -> bool:
-    level = value if isinstance(value, list | tuple) and "numpy.ma" in sys.modules else ()
+    level: Any = value if isinstance(value, _SEQUENCES) and "numpy.ma" in sys.modules else ()
     for _ in range(64):  # NumPy's most dimensions; a list can hold itself
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
             return True
-        if not kinds & {list, tuple}:
+        if not any(issubclass(kind, _SEQUENCES) for kind in kinds):
             break
-        level = [item for part in level if isinstance(part, list | tuple) for item in part]
+        level = [item for part in level if isinstance(part, _SEQUENCES) for item in part]
     return False
 
 
 def unmask(arrays: dict[str, Any]) -> dict[str, np.ndarray]:
     """Plain arrays, and under "mask" the union of any masks."""
-    masks = [array.mask for array in arrays.values() if type(array) is not np.ndarray and np.ma.is_masked(array)]
     plain = {name: np.asarray(array) for name, array in arrays.items()}
-    return plain | {"mask": np.asarray(functools.reduce(np.logical_or, masks))} if masks else plain
+    masks = {
+        name: array.mask for name, array in arrays.items() if type(array) is not np.ndarray and np.ma.is_masked(array)
+    }
+    try:
+        return plain | {"mask": np.asarray(functools.reduce(np.logical_or, masks.values()))} if masks else plain
+    except ValueError:
+        shapes = " and ".join(f"{name} has shape {np.shape(mask)}" for name, mask in masks.items())
+        raise ValueError(f"{shapes}, which do not broadcast together") from None

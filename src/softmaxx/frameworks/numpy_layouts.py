@@ -75,7 +75,8 @@ def _prepare(op: Op, axis: Axis, dtype: np.dtype | None, keepdims: bool, arrays:
         arguments[len(inputs)] = calls.Argument("out", out_dtype, out_strides, False)
         if _segment_sizes(shape, axes, arguments) != segment_sizes:
             return None, None
-    compute = np.dtype(np.float64) if op.computes_in_float64 else work_type(arguments[0].dtype, dtype)
+    sources = [each.dtype for each in arguments if each.name in ("x", *op.matching_inputs)]
+    compute = np.dtype(np.float64) if op.computes_in_float64 else work_type(dtype, *sources)
     run = (
         functools.partial(_fill_empty_rows, op)
         if 0 in shape
@@ -150,7 +151,8 @@ def _argument(op: Op, array: Description, common: Shape, axes: Shape) -> calls.A
     missing = len(common) - len(shape)
     if missing < 0 or any(size not in (1, full) for size, full in zip(shape, common[missing:], strict=True)):
         raise ValueError(f"{name} has shape {shape}, which does not broadcast to x's {common}")
-    broadcast = (0,) * missing + tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    sizes = zip(shape, common[missing:], strides, strict=True)
+    broadcast = (0,) * missing + tuple(stride if size == full else 0 for size, full, stride in sizes)
     return calls.Argument(name, dtype, broadcast, name in op.row_inputs)
 
 

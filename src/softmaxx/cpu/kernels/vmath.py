@@ -137,7 +137,9 @@ class Total:
         return self.merge(Total(product, None if self.low is None else residual(a, b, product)))
 
     def parts(self) -> tuple[Value, Value]:
-        return self.high, self.high.full(0) if self.low is None else self.low
+        """The rounded sum, and the remainder."""
+        high = self.value()
+        return high, high.full(0) if self.low is None else two_sum(self.high, self.low)[1]
 
     def merge(self, other: Total) -> Total:
         both = self.plus(other.high)

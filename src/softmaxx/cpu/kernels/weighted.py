@@ -73,11 +73,11 @@ def _keep_tops(work: Work, row: Int) -> None:
 
 def _finish(work: Work, row: Int) -> None:
     total, top = summarise(work, WeightedSum, row).total, _tops(work).load(row).logit
-    rounded = total.value()
+    rounded, remainder = total.parts()
     size, sign = abs(rounded), where(rounded > 0.0, 1.0, where(rounded < 0.0, -1.0, abs(rounded)))
     is_tiny = size < 2.0**-1000
     boost = where(is_tiny, 2.0**100, size.full(1.0))
-    log_size = vmath.log(size * boost, vmath.two_sum(*total.parts())[1] * sign * boost, _TOLERANCE)
+    log_size = vmath.log(size * boost, remainder * sign * boost, _TOLERANCE)
     result = top + (log_size - where(is_tiny, float(100 * vmath.LN2), size.full(0.0)))
     result = where(size == 0.0, -math.inf, where(size < math.inf, result, size))
 
