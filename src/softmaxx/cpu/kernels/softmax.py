@@ -80,9 +80,8 @@ class Sum(Reduction):
         if self.pending:
             with simd.when(self.pending.piece.rows != 0):
                 self.pending.advance(writer, spots)
-        exps = exponentials(
-            work, logits, scaling, self.is_extreme, saturates=not takes_logs(work)
-        )  # logs check their top
+        # Logs need no saturation, since their top shows any overflow.
+        exps = exponentials(work, logits, scaling, self.is_extreme, saturates=not takes_logs(work))
         if stashes(work):
             for spot, kept in zip(spots, logits if work.variant.options == "log" else exps, strict=True):
                 self.piece.stash.store(spot, kept)
