@@ -79,3 +79,18 @@ def test_bias_broadcasts(spans, axis, seed):
     x = logits((5, 60, 19), seed=seed)
     bias = logits([size if spanned else 1 for size, spanned in zip(x.shape, spans, strict=True)], seed=seed + 1)
     assert ulp_error(smx.softmax(x, axis, bias=bias), reference.softmax(x + bias, axis)) <= 8
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("length", "misalignment"), [(2049, 0), (50_257, 1), (1_500_007, 4)])
+def test_a_batch_that_outgrows_the_cache_has_the_same_bits(length, misalignment, dtype):
+    row, itemsize = logits(length, dtype), np.dtype(dtype).itemsize
+    rows = (33 << 20) // row.nbytes + 1
+    memory = np.zeros(rows * row.nbytes + 128, np.uint8)
+    x = memory[misalignment:][: rows * row.nbytes].view(dtype).reshape(rows, length)
+    for function in smx.softmax, smx.log_softmax:
+        x[:] = row
+        expected = function(row).view(f"u{itemsize}")
+        assert (function(x).view(expected.dtype) == expected).all()
+        assert (function(x, out=x).view(expected.dtype) == expected).all()
+    assert not memory[misalignment + x.nbytes :].any()

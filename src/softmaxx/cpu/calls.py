@@ -1,6 +1,7 @@
 """Binds a kernel to a layout, once, so that each call with that layout costs next to nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from softmaxx.cpu import jit, rows, threads
 from softmaxx.cpu.records import WORD, Access, Operand, Variant
+
+STREAMED_BYTES, STREAMED_LENGTH = 32 << 20, 2048  # shorter rows would be mostly ends
 
 
 class Kernel(NamedTuple):
@@ -38,13 +41,23 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
     return {"bias", "temperature"} <= names or any(argument.dtype.name == "bfloat16" for argument in arguments)
 
 
+def _streams(layout: rows.Layout, operands: Sequence[Operand], arguments: Sequence[Argument]) -> bool:
+    entries = math.prod(size for size, _ in layout.kept + layout.reduced)
+    is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
+    is_dense = all(operand.per_row or operand.access != "strided" for operand in operands)
+    return is_large and is_dense and layout.direction == "along" and layout.reduced[0].size >= STREAMED_LENGTH
+
+
 def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument]) -> Callable[..., None]:
     """A function of the arguments' arrays, none of which may be empty."""
     lanes = jit.vector_bytes() // compute.itemsize
     plan = rows.divide(layout, lanes, compute.itemsize, threads.count)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
-    variant = Variant(kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, last_columns)
+    streams = _streams(layout, operands, arguments)
+    variant = Variant(
+        kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, streams, last_columns
+    )
     address_of = jit.load(kernel.program, variant)
     plan = plan._replace(
         run_tile=address_of("run_tile"),

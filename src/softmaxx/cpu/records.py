@@ -35,6 +35,7 @@ class Variant(NamedTuple):
     direction: Direction
     stashes: bool  # a tile's exponentials fit in the workspace
     operands: tuple[Operand, ...]
+    streams: bool  # "out" is too large for any cache
     last_columns: int  # for packed rows: a power of two that covers the columns in their last vector
 
 

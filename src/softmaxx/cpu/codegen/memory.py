@@ -1,4 +1,4 @@
-"""Loads, stores, atomics and C calls on plain 64-bit addresses. None assumes alignment."""
+"""Loads, stores, atomics and C calls on plain 64-bit addresses. Only `stream` assumes alignment."""
 
 import dataclasses
 from typing import Any
@@ -56,6 +56,15 @@ def store(address: Int, value: Int, count: Int = None) -> None:
         masked()
     else:
         simd.choose(count == value.lanes, lambda: store(address, value), masked)
+
+
+def stream(address: Int, value: Value) -> None:
+    """Store past the caches, which saves reading the line first. The address must be a multiple of the size.
+
+    Other threads see it after this one's next atomic operation.
+    """
+    instruction = emit.builder.store(value.ir, _pointer(address, value.ir.type), value.lanes * value.dtype.itemsize)
+    instruction.set_metadata("nontemporal", emit.builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
 def _lane_address(address: Int, stride: Int, lane: int, count: Int) -> Value:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 from typing import Any, ClassVar
 
-from softmaxx.cpu.codegen import memory, simd, trees
+from softmaxx.cpu.codegen import elements, memory, simd, trees
 from softmaxx.cpu.codegen.bridge import address_of, compiled, traced
 from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
@@ -113,11 +113,36 @@ class Writing(Step):
         raise NotImplementedError
 
     def advance(self, settings: Any, spots: tuple[Spot, ...]) -> Any:
-        out = self.piece.views["out"]
-        for spot, result in zip(spots, self.results(settings, spots), strict=True):
-            out.prefetch(spot, self.piece.lookahead)
-            out.store(spot, result)
+        if self.piece.work.variant.streams:
+            self._stream(settings, spots)
+        else:
+            for spot in spots:
+                self.piece.views["out"].prefetch(spot, self.piece.lookahead)
+            self._store(settings, spots)
         return settings
+
+    def _store(self, settings: Any, spots: tuple[Spot, ...]) -> None:
+        for spot, result in zip(spots, self.results(settings, spots), strict=True):
+            self.piece.views["out"].store(spot, result)
+
+    def _stream(self, settings: Any, spots: tuple[Spot, ...]) -> None:
+        """Streaming needs aligned vectors, so write a few columns ahead of the spots, and a row's ends plainly."""
+        out, length, row, lanes = self.piece.views["out"], self.piece.length, spots[0].row, self.piece.work.lanes
+        size = elements.storage(out.operand.dtype).itemsize
+        gap = -out.address_of(Spot(row, 0, None, False)) & (lanes * size - 1)
+        ahead = tuple(Spot(row, spot.column + gap // size, None, False) for spot in spots)
+        with simd.when(spots[0].column == 0):
+            self._store(settings, (Spot(row, 0, minimum(gap // size, length), False),))
+
+        def stream() -> None:
+            for spot, result in zip(ahead, self.results(settings, ahead), strict=True):
+                memory.stream(out.address_of(spot), elements.encode(result, out.operand.dtype))
+
+        def store_what_fits() -> None:
+            counts = (simd.maximum(0, minimum(lanes, length - spot.column)) for spot in ahead)
+            self._store(settings, tuple(Spot(row, spot.column, next(counts), False) for spot in ahead))
+
+        simd.choose((ahead[-1].column + lanes <= length) & (gap % size == 0), stream, store_what_fits)
 
 
 @traced

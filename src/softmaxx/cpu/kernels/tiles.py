@@ -62,7 +62,7 @@ class View:
 
     def prefetch(self, spot: Spot, columns_ahead: Int) -> None:
         if self.operand.access == "adjacent" and spot.across == self.across:
-            memory.prefetch(self._locate(dataclasses.replace(spot, column=spot.column + columns_ahead))[1])
+            memory.prefetch(self.address_of(dataclasses.replace(spot, column=spot.column + columns_ahead)))
 
     def load(self, spot: Spot) -> Value:
         (access, address, stride), storage = self._locate(spot), elements.storage(self.operand.dtype)
@@ -73,6 +73,9 @@ class View:
         else:
             stored = memory.gather(address, stride, storage, self.lanes, spot.count)
         return elements.decode(stored, self.operand.dtype)
+
+    def address_of(self, spot: Spot) -> Int:
+        return self._locate(spot)[1]
 
     def store(self, spot: Spot, value: Value) -> None:
         (access, address, stride), stored = self._locate(spot), elements.encode(value, self.operand.dtype)
