@@ -72,7 +72,15 @@ ELF_MACHINE_AARCH64 = 183
 )
 def test_neon_compiles(program, options, dtype, direction):
     operands = tuple(Operand(name, dtype, "adjacent", False) for name in ("x", "out"))
-    variant = Variant(options, "<f8" if dtype == "<f8" else "<f4", direction, True, operands, direction == "along", 2)
+    variant = Variant(
+        options,
+        "<f8" if dtype == "<f8" else "<f4",
+        direction,
+        True,
+        operands,
+        "streamed" if direction == "along" else "cached",
+        2,
+    )
     code = jit.compile_program(program, variant, NEON)
     assert code[:4] == b"\x7fELF"
     assert code[18] == ELF_MACHINE_AARCH64

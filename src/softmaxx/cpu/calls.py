@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxx.cpu import jit, rows, threads
-from softmaxx.cpu.records import WORD, Access, Operand, Variant
+from softmaxx.cpu.records import WORD, Access, Operand, Plan, Traffic, Variant
 
-STREAMED_BYTES, STREAMED_LENGTH = 32 << 20, 2048  # shorter rows would be mostly ends
+CACHED_BYTES, STREAMED_BYTES = 4 << 20, 32 << 20
+STREAMED_LENGTH = 2048  # shorter rows would be mostly ends
 
 
 class Kernel(NamedTuple):
@@ -41,11 +42,15 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
     return {"bias", "temperature"} <= names or any(argument.dtype.name == "bfloat16" for argument in arguments)
 
 
-def _streams(layout: rows.Layout, operands: Sequence[Operand], arguments: Sequence[Argument]) -> bool:
+def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
+    has_long_runs = layout.direction == "along" or (layout.direction == "across" and plan.blocks > 1)
+    if not has_long_runs or entries * arguments[0].dtype.itemsize <= CACHED_BYTES:
+        return "cached"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
     is_dense = all(operand.per_row or operand.access != "strided" for operand in operands)
-    return is_large and is_dense and layout.direction == "along" and layout.reduced[0].size >= STREAMED_LENGTH
+    is_long = layout.direction == "along" and layout.reduced[0].size >= STREAMED_LENGTH
+    return "streamed" if is_large and is_dense and is_long else "prefetched"
 
 
 def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument]) -> Callable[..., None]:
@@ -54,9 +59,9 @@ def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequ
     plan = rows.divide(layout, lanes, compute.itemsize, threads.count)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
-    streams = _streams(layout, operands, arguments)
+    traffic = _traffic(layout, plan, operands, arguments)
     variant = Variant(
-        kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, streams, last_columns
+        kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, traffic, last_columns
     )
     address_of = jit.load(kernel.program, variant)
     plan = plan._replace(

@@ -17,6 +17,8 @@ LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 # How vectors lie: along a row; across rows, a lane each; across short rows that are first transposed into the
 # workspace; or along rows whose first and last columns the operand "bounds" gives.
 Direction = Literal["along", "across", "packed", "ragged"]
+# The data fits the nearer caches; or it needs prefetching; or the result is also written past the caches.
+Traffic = Literal["cached", "prefetched", "streamed"]
 Access = Literal["adjacent", "repeated", "strided"]
 
 
@@ -35,7 +37,7 @@ class Variant(NamedTuple):
     direction: Direction
     stashes: bool  # a tile's exponentials fit in the workspace
     operands: tuple[Operand, ...]
-    streams: bool  # "out" is too large for any cache
+    traffic: Traffic
     last_columns: int  # for packed rows: a power of two that covers the columns in their last vector
 
 
@@ -61,7 +63,6 @@ class Plan(NamedTuple):
     pieces_per_segment: int
     piece_length: int
     band: int
-    lookahead: int  # columns
     table_bytes: int
     stash_offset: int
     stash_columns: int

@@ -20,8 +20,6 @@ MOST_TILE_ROWS = 1024
 BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
 LONGEST_BAND = 16384  # bounds the drift of a rough sum
-LOOKAHEAD = {"along": 512, "across": 3 * RUN}  # columns to prefetch, once the data outgrows CACHED_BYTES
-CACHED_BYTES = 4 << 20
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
 BATCH_ELEMENTS = 1 << 16  # what a thread claims at a time
 SHORT_SHARE = 1 << 19  # helping with fewer elements loses more in moving them between caches than it gains
@@ -145,7 +143,6 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     stash_columns = cuts.pieces * cuts.piece_length
     stash_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * stash_columns * itemsize
     band = min(cuts.piece_length, LONGEST_BAND) if direction == "along" else cuts.piece_length
-    streams = elements * itemsize > CACHED_BYTES and (direction == "along" or cuts.blocks > 1)
     return Plan(
         run_tile=0,
         close=0,
@@ -160,7 +157,6 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
         tiles_per_slab=tiles_per_slab,
         tile_rows=tile_rows,
         band=RUN if direction == "across" and tile_rows > lanes else band,
-        lookahead=LOOKAHEAD[direction] if streams else 0,
         table_bytes=table_bytes,
         stash_offset=HEADER_BYTES + tables * table_bytes,
         stash_columns=stash_columns,

@@ -19,6 +19,7 @@ from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, Views, Work, for_row
 from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN, WORD
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
+LOOKAHEAD_ALONG, LOOKAHEAD_ACROSS = 2048, 3 * RUN  # columns
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,6 @@ class Piece:
     packed: tuple[Buffer, ...]
     rows: Int
     length: Int
-    lookahead: Int
 
     @staticmethod
     def of(work: Work, tile: Record, index: Int) -> Piece:
@@ -39,24 +39,28 @@ class Piece:
         if work.is_packed:
             inputs = len(work.read(views, work.rows_from(0), work.dtype))
             packed = tuple(work.buffer(FIRST_PACKED + i) for i in range(inputs))
-            return Piece(work, views, work.buffer(STASH), packed, tile.rows, columns.size, 0)
+            return Piece(work, views, work.buffer(STASH), packed, tile.rows, columns.size)
         start = index % plan.pieces_per_segment * plan.piece_length
         segment, first_reduced = index // plan.pieces_per_segment, 2 + plan.kept_dimensions
         views = moved_through(views.moved(start, columns), segment, work, first_reduced, plan.reduced_dimensions)
         stash = work.buffer(STASH, index * plan.piece_length)
-        return Piece(
-            work, views, stash, (), tile.rows, minimum(plan.piece_length, columns.size - start), plan.lookahead
-        )
+        return Piece(work, views, stash, (), tile.rows, minimum(plan.piece_length, columns.size - start))
 
     def read(self, spot: Spot, padding: float) -> tuple[Value, ...]:
         """The kernel's inputs. Past the end of a row, the first of them is `padding`."""
         if self.packed:
             return tuple(buffer.load(spot) for buffer in self.packed)
-        self.views["x"].prefetch(spot, self.lookahead)
+        self.prefetch("x", spot)
         first, *others = self.work.read(self.views, spot, self.work.dtype)
         if spot.count is not None and not spot.across:
             first = where(memory.first_lanes(spot.count, first.lanes), first, padding)
         return first, *others
+
+    def prefetch(self, name: str, spot: Spot) -> None:
+        view = self.views[name]
+        if self.work.variant.traffic != "cached" and view.operand.access == "adjacent" and spot.across == view.across:
+            ahead = LOOKAHEAD_ACROSS if spot.across else LOOKAHEAD_ALONG
+            memory.prefetch(view.address_of(dataclasses.replace(spot, column=spot.column + ahead)))
 
     @property
     def row_step(self) -> int:
@@ -113,11 +117,11 @@ class Writing(Step):
         raise NotImplementedError
 
     def advance(self, settings: Any, spots: tuple[Spot, ...]) -> Any:
-        if self.piece.work.variant.streams:
+        if self.piece.work.variant.traffic == "streamed":
             self._stream(settings, spots)
         else:
             for spot in spots:
-                self.piece.views["out"].prefetch(spot, self.piece.lookahead)
+                self.piece.prefetch("out", spot)
             self._store(settings, spots)
         return settings
 

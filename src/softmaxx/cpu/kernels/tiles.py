@@ -60,10 +60,6 @@ class View:
             strides[self.across] = elements.storage(self.operand.dtype).itemsize if adjacent else 0
         return access, self.address + spot.row * strides[1] + spot.column * strides[0], strides[spot.across]
 
-    def prefetch(self, spot: Spot, columns_ahead: Int) -> None:
-        if self.operand.access == "adjacent" and spot.across == self.across:
-            memory.prefetch(self.address_of(dataclasses.replace(spot, column=spot.column + columns_ahead)))
-
     def load(self, spot: Spot) -> Value:
         (access, address, stride), storage = self._locate(spot), elements.storage(self.operand.dtype)
         if access == "adjacent":
