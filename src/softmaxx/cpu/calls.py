@@ -44,7 +44,7 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
 
 def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
-    has_long_runs = layout.direction == "along" or (layout.direction == "across" and plan.blocks > 1)
+    has_long_runs = layout.direction in ("along", "packed") or (layout.direction == "across" and plan.blocks > 1)
     if not has_long_runs or entries * arguments[0].dtype.itemsize <= CACHED_BYTES:
         return "cached"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)

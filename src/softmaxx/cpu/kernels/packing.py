@@ -70,6 +70,8 @@ class _Pack:
 
     def __call__(self, square: _Square) -> None:
         rows, columns, work = square.rows, square.columns, self.piece.work
+        for spot in rows:
+            self.piece.prefetch(square.views["x"], spot)
         inputs = zip(*(work.read(square.views, spot, work.dtype) for spot in rows), strict=True)
         for buffer, vectors in zip(self.piece.packed, inputs, strict=True):
             for spot, vector in zip(columns, simd.transpose(vectors), strict=False):
@@ -88,6 +90,7 @@ class _Unpack:
         vectors = simd.transpose(vectors * (len(rows) // len(vectors)))
         stores = list(zip(rows, vectors, strict=True))
         for spot, vector in reversed(stores) if square.repeats_last_row else stores:  # its own vector must land last
+            self.step.piece.prefetch(square.views["out"], spot)
             square.views["out"].store(spot, vector)
 
 

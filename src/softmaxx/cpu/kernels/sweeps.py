@@ -15,11 +15,11 @@ from softmaxx.cpu.codegen.bridge import address_of, compiled, traced
 from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
-from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, Views, Work, for_rows, moved_through
+from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, View, Views, Work, for_rows, moved_through
 from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN, WORD
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
-LOOKAHEAD_ALONG, LOOKAHEAD_ACROSS = 2048, 3 * RUN  # columns
+LOOKAHEAD = {"along": (0, 2048), "across": (0, 3 * RUN), "packed": (128, 0)}  # rows and columns to prefetch ahead
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +50,16 @@ class Piece:
         """The kernel's inputs. Past the end of a row, the first of them is `padding`."""
         if self.packed:
             return tuple(buffer.load(spot) for buffer in self.packed)
-        self.prefetch("x", spot)
+        self.prefetch(self.views["x"], spot)
         first, *others = self.work.read(self.views, spot, self.work.dtype)
         if spot.count is not None and not spot.across:
             first = where(memory.first_lanes(spot.count, first.lanes), first, padding)
         return first, *others
 
-    def prefetch(self, name: str, spot: Spot) -> None:
-        view = self.views[name]
+    def prefetch(self, view: View, spot: Spot) -> None:
         if self.work.variant.traffic != "cached" and view.operand.access == "adjacent" and spot.across == view.across:
-            ahead = LOOKAHEAD_ACROSS if spot.across else LOOKAHEAD_ALONG
-            memory.prefetch(view.address_of(dataclasses.replace(spot, column=spot.column + ahead)))
+            rows, columns = LOOKAHEAD[self.work.variant.direction]
+            memory.prefetch(view.address_of(Spot(spot.row + rows, spot.column + columns, None, spot.across)))
 
     @property
     def row_step(self) -> int:
@@ -121,7 +120,7 @@ class Writing(Step):
             self._stream(settings, spots)
         else:
             for spot in spots:
-                self.piece.prefetch("out", spot)
+                self.piece.prefetch(self.piece.views["out"], spot)
             self._store(settings, spots)
         return settings
 
