@@ -10,7 +10,7 @@ import numpy as np
 from softmaxx.cpu import jit, rows, threads
 from softmaxx.cpu.records import WORD, Access, Operand, Plan, Traffic, Variant
 
-CACHED_BYTES, STREAMED_BYTES = 4 << 20, 32 << 20
+STREAMED_BYTES = 32 << 20
 STREAMED_LENGTH = 2048  # shorter rows would be mostly ends
 
 
@@ -45,7 +45,7 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
 def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
     has_long_runs = layout.direction in ("along", "packed") or (layout.direction == "across" and plan.blocks > 1)
-    if not has_long_runs or entries * arguments[0].dtype.itemsize <= CACHED_BYTES:
+    if not has_long_runs or entries * arguments[0].dtype.itemsize <= rows.CACHED_BYTES:
         return "cached"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
     is_dense = all(operand.per_row or operand.access != "strided" for operand in operands)

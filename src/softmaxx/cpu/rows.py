@@ -17,6 +17,8 @@ LONGEST_PACKED_ROW = 48
 TILE_ELEMENTS = 8192
 PACKED_TILE_ELEMENTS = 4096
 MOST_TILE_ROWS = 1024
+NARROWEST_STRIP = 128  # rows in a tile whose vectors lie across them
+CACHED_BYTES = 4 << 20
 BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
 LONGEST_BAND = 16384  # bounds the drift of a rough sum
@@ -112,6 +114,16 @@ def _cut_row(direction: Direction, columns: int, segments: int, lanes: int) -> _
     return _Cuts(piece_length, pieces_per_segment, pieces, pieces_per_block, _ceil_div(pieces, pieces_per_block))
 
 
+def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool) -> int:
+    """How many columns a sweep takes from one row before it turns to the next."""
+    if layout.direction == "along":
+        return min(cuts.piece_length, LONGEST_BAND)
+    crowds_the_cache = layout.reduced[0].strides[0] % 2048 == 0  # such columns all fall in one or two sets
+    return (
+        RUN if layout.direction == "across" and is_wide and (crowds_the_cache or not is_cached) else cuts.piece_length
+    )
+
+
 def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan:
     """A plan with all but the kernel filled in."""
     direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
@@ -119,16 +131,18 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     length = _ceil_div(columns, rows) if direction == "ragged" else columns * segments
     elements = slabs * rows * length
     threads = max(1, min(most_threads, elements // ELEMENTS_PER_THREAD))
-    cuts = _cut_row(direction, columns, segments, lanes)
+    cuts, is_cached = _cut_row(direction, columns, segments, lanes), elements * itemsize <= CACHED_BYTES
 
     if direction == "packed":
         tile_rows = _round_up(PACKED_TILE_ELEMENTS // cuts.piece_length, lanes)
     elif direction != "across":
         tile_rows = max(1, min(MOST_TILE_ROWS // 4, TILE_ELEMENTS // length))
-    elif cuts.blocks < threads:  # only tiles can occupy the threads
-        tile_rows = min(MOST_TILE_ROWS, _round_up(_ceil_div(rows, _ceil_div(threads, slabs)), lanes))
     else:
-        tile_rows = MOST_TILE_ROWS
+        narrowest = max(NARROWEST_STRIP if is_cached else 2 * NARROWEST_STRIP, 4 * TILE_ELEMENTS // length)
+        strips = max(rows // narrowest, _ceil_div(rows, MOST_TILE_ROWS))
+        if cuts.blocks < threads:  # only tiles can occupy the threads
+            strips = max(strips, _ceil_div(threads, slabs))
+        tile_rows = _round_up(_ceil_div(rows, strips), lanes)
     tables = KERNEL_TABLES + cuts.blocks
     tile_rows = min(rows, tile_rows, TABLES_BYTES // (TABLE_ROW_BYTES * tables) // lanes * lanes)
     tiles_per_slab = _ceil_div(rows, tile_rows)
@@ -142,7 +156,6 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
     stash_columns = cuts.pieces * cuts.piece_length
     stash_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * stash_columns * itemsize
-    band = min(cuts.piece_length, LONGEST_BAND) if direction == "along" else cuts.piece_length
     return Plan(
         run_tile=0,
         close=0,
@@ -156,7 +169,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
         tiles=tiles,
         tiles_per_slab=tiles_per_slab,
         tile_rows=tile_rows,
-        band=RUN if direction == "across" and tile_rows > lanes else band,
+        band=_band(layout, cuts, tile_rows > lanes, is_cached),
         table_bytes=table_bytes,
         stash_offset=HEADER_BYTES + tables * table_bytes,
         stash_columns=stash_columns,
