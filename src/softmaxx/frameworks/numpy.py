@@ -36,18 +36,17 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: np.dtype | 
 
 
 def _convert_and_apply(op: Op, given: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool) -> Any:
-    key: Key = (op, axis, dtype, keepdims, threads.count)
-    inputs, has_masks = {}, False
-    for name, value in given.items():
-        array = inputs[name] = as_array(name, value)
-        has_masks |= type(array) is not ndarray
-        key += (name, array.shape, array.strides, array.dtype)
+    inputs = {name: as_array(name, value) for name, value in given.items()}
+    has_masks = any(type(array) is not ndarray for array in inputs.values())
     if has_masks or (out is not None and type(out) is not ndarray):
         return _apply_to_subclasses(op, inputs, axis, dtype, out, keepdims)
     if out is not None:
         if not out.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array, or leave it out")
-        run, _ = prepare((*key, "out", out.shape, out.strides, out.dtype))
+        key: Key = (op, axis, dtype, keepdims, threads.count)
+        for name, array in (*inputs.items(), ("out", out)):
+            key += (name, array.shape, array.strides, array.dtype)
+        run, _ = prepare(key)
         if run is not None and not _clobbers(out, inputs.values()):
             return run(*inputs.values(), out)
     results = apply(op, inputs.pop("x"), inputs, axis, dtype, None, keepdims)

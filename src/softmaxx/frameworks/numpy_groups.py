@@ -9,14 +9,13 @@ import numpy as np
 
 from softmaxx.cpu import calls, rows, threads
 from softmaxx.frameworks import Op
-from softmaxx.frameworks.numpy_inputs import as_array, check_real, float_type, work_type
+from softmaxx.frameworks.numpy_inputs import as_array, float_type, real_array, work_type
 from softmaxx.frameworks.numpy_layouts import Shape
 
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
     """The op's one result: for each entry, or for each id from 0 to the largest."""
-    given = as_array("x", x)
-    check_real("x", given.dtype)
+    given = real_array("x", x)
     dtype, ids = float_type(given.dtype), _checked_ids(segment_ids, given.shape)
     values = given if type(given) is np.ndarray else np.ma.filled(given.astype(dtype), -np.inf)
     order, bounds, labels = _group(ids)

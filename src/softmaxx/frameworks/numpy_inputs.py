@@ -38,21 +38,26 @@ def as_array(name: str, value: Any) -> np.ndarray:
             array = np.ma.stack([as_array(name, part) for part in value]) if is_masked else np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is ragged; pad its rows to one length") from error
-    if (
-        type(array) is np.ndarray
-        and array.dtype == object
-        and all(isinstance(item, bool | np.bool_) for item in array.flat)
-    ):
-        return array.astype(bool)
-    if array.dtype == object:  # Python's big integers, fractions and decimals
-        for item in np.ma.compressed(array):
-            if not isinstance(item, numbers.Real | decimal.Decimal):
-                raise TypeError(f"{name} holds {item!r:.60}; pass an array or a sequence of real numbers")
-        try:
-            return array.astype(np.float64)
-        except OverflowError:
-            raise ValueError(f"{name} holds a number beyond float64's range; pass an infinity in its place") from None
+    return _from_objects(name, array) if array.dtype == object else array
+
+
+def real_array(name: str, value: Any) -> np.ndarray:
+    array = as_array(name, value)
+    check_real(name, array.dtype)
     return array
+
+
+def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
+    """Python's booleans, big integers, fractions and decimals."""
+    if type(array) is np.ndarray and all(isinstance(item, bool | np.bool_) for item in array.flat):
+        return array.astype(bool)
+    for item in np.ma.compressed(array):
+        if not isinstance(item, numbers.Real | decimal.Decimal):
+            raise TypeError(f"{name} holds {item!r:.60}; pass an array or a sequence of real numbers")
+    try:
+        return array.astype(np.float64)
+    except OverflowError:
+        raise ValueError(f"{name} holds a number beyond float64's range; pass an infinity in its place") from None
 
 
 def _holds_masked_arrays(value: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.frameworks import Axis
-from softmaxx.frameworks.numpy_inputs import FLOAT_NAMES, as_array, check_real
+from softmaxx.frameworks.numpy_inputs import FLOAT_NAMES, real_array
 
 
 def integer(name: str, value: Any, wanted: str = "an integer") -> int:
@@ -17,8 +17,8 @@ def integer(name: str, value: Any, wanted: str = "an integer") -> int:
 
 
 def axis(value: Any) -> Axis:
-    if value is None:
-        return None
+    if value is None or type(value) is int:
+        return value
     wanted = "an integer, a tuple of them or None"
     if isinstance(value, tuple | list):
         return tuple(integer("an entry of axis", each, wanted) for each in value)
@@ -39,8 +39,7 @@ def temperature(value: Any) -> dict[str, np.ndarray]:
     """The temperature as an op's input, or nothing if it is 1."""
     if type(value) is float and 0.0 < value < math.inf:
         return {} if value == 1.0 else {"temperature": np.array(value)}
-    array = as_array("temperature", value)
-    check_real("temperature", array.dtype)
+    array = real_array("temperature", value)
     if type(array) is not np.ndarray:
         array = np.ma.filled(array.astype(np.float64), np.nan)
     with np.errstate(invalid="ignore"):

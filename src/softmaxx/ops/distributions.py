@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from softmaxx.frameworks import Axis
-from softmaxx.frameworks.numpy_inputs import as_array, check_real, float_type
+from softmaxx.frameworks.numpy_inputs import float_type, real_array
 from softmaxx.ops import checks
 
 
@@ -17,8 +17,7 @@ def is_distribution(p: ArrayLike, axis: Axis = -1, *, atol: float | None = None)
     The default `atol` allows for rounding each entry to its type and for a plain sum of that many terms.
     The masked entries of a masked array are left out.
     """
-    array, axis = as_array("p", p), checks.axis(axis)
-    check_real("p", array.dtype)
+    array, axis = real_array("p", p), checks.axis(axis)
     if atol is not None and not (isinstance(atol, numbers.Real) and float(atol) >= 0):
         raise ValueError(f"atol is {atol!r}; pass a number that is 0 or more")
     values = np.atleast_1d(np.ma.filled(array, 0))

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 from softmaxx.cpu.calls import Kernel
 from softmaxx.frameworks import Axis, Op
 from softmaxx.frameworks.numpy import apply
-from softmaxx.frameworks.numpy_inputs import as_array, check_real
+from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.ops import checks
 
 SOFTMAX_GRAD, LOG_SOFTMAX_GRAD = (
@@ -27,7 +27,7 @@ def softmax_grad(
     `probs` is what `softmax` returned for this `axis` and `temperature`, and `grad_output` is the gradient with
     respect to that. Where a probability is 0, the result is 0 and `grad_output` is ignored.
     """
-    return _backward(SOFTMAX_GRAD, "probs", probs, grad_output, axis, temperature)
+    return _backward(SOFTMAX_GRAD, real_array("probs", probs), grad_output, axis, temperature)
 
 
 def log_softmax_grad(
@@ -38,13 +38,9 @@ def log_softmax_grad(
     `log_probs` is what `log_softmax` returned for this `axis` and `temperature`. Where it is -inf, the result is 0
     and `grad_output` is ignored.
     """
-    return _backward(LOG_SOFTMAX_GRAD, "log_probs", log_probs, grad_output, axis, temperature)
+    return _backward(LOG_SOFTMAX_GRAD, real_array("log_probs", log_probs), grad_output, axis, temperature)
 
 
-def _backward(
-    op: Op, name: str, outputs: ArrayLike, grad_output: ArrayLike, axis: Axis, temperature: ArrayLike
-) -> np.ndarray:
-    array = as_array(name, outputs)
-    check_real(name, array.dtype)
+def _backward(op: Op, outputs: np.ndarray, grad_output: ArrayLike, axis: Axis, temperature: ArrayLike) -> np.ndarray:
     others = {"grad_output": grad_output, **checks.temperature(temperature)}
-    return apply(op, array, others, axis if type(axis) is int else checks.axis(axis), None, None, False)
+    return apply(op, outputs, others, checks.axis(axis), None, None, False)

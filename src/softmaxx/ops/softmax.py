@@ -133,7 +133,7 @@ def logsumexp(
     others = _present(bias, where)
     if b is not None:
         others["b"] = b
-    axis = axis if type(axis) is int else checks.axis(axis)
+    axis = checks.axis(axis)
     dtype = None if dtype is None else checks.float_dtype(dtype)
     return apply(LOGSUMEXP[b is not None, bool(return_sign)], x, others, axis, dtype, None, bool(keepdims))
 
@@ -153,7 +153,7 @@ def _normalise(
         _check_finite(x, others, dtype)
     if temperature is not _ONE:
         others |= checks.temperature(temperature)
-    axis = axis if type(axis) is int else checks.axis(axis)
+    axis = checks.axis(axis)
     return apply(op, x, others, axis, None if dtype is None else checks.float_dtype(dtype), out, False)
 
 

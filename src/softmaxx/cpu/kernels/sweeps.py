@@ -142,8 +142,8 @@ class Writing(Step):
                 memory.stream(out.address_of(spot), elements.encode(result, out.operand.dtype))
 
         def store_what_fits() -> None:
-            counts = (simd.maximum(0, minimum(lanes, length - spot.column)) for spot in ahead)
-            self._store(settings, tuple(Spot(row, spot.column, next(counts), False) for spot in ahead))
+            cut = (Spot(row, at.column, simd.maximum(0, minimum(lanes, length - at.column)), False) for at in ahead)
+            self._store(settings, tuple(cut))
 
         simd.choose((ahead[-1].column + lanes <= length) & (gap % size == 0), stream, store_what_fits)
 

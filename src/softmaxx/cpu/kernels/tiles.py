@@ -15,7 +15,7 @@ from softmaxx.cpu.codegen.simd import Flag, Int, Value, emit, minimum
 from softmaxx.cpu.kernels.runtime import Call
 from softmaxx.cpu.records import HEADER_BYTES, WORD, Operand, Plan, Pool, Variant
 
-_TILE_OFFSETS = {False: 128, True: 320}  # in the header, by whether the tile is the pending one
+_CURRENT_OFFSET, _PENDING_OFFSET = 128, 320  # of the tiles' records in the header
 
 
 class Header(NamedTuple):
@@ -153,7 +153,7 @@ class Work:
     """One thread's state, all of it in that thread's workspace.
 
     It holds the current tile and the pending one, whose results are known but not yet written.
-    `read(views, spot)` is the kernel's own way from operands to the vectors it computes on.
+    `read(views, spot, dtype)` is the kernel's own way from operands to the vectors it computes on.
     """
 
     variant: Variant
@@ -194,11 +194,11 @@ class Work:
 
     @property
     def current(self) -> Record:
-        return Record(TileRecord, self.workspace + _TILE_OFFSETS[False])
+        return Record(TileRecord, self.workspace + _CURRENT_OFFSET)
 
     @property
     def pending(self) -> Record:
-        return Record(TileRecord, self.workspace + _TILE_OFFSETS[True])
+        return Record(TileRecord, self.workspace + _PENDING_OFFSET)
 
     def has(self, name: str) -> bool:
         return any(operand.name == name for operand in self.variant.operands)
@@ -235,8 +235,8 @@ class Work:
         first_row = position * plan.tile_rows
         views = moved_through(self.views(call).moved(first_row, rows), slab, self, 2, plan.kept_dimensions)
         self.current.set(rows=minimum(plan.tile_rows, rows.size - first_row), is_extreme=0)
-        for position, view in enumerate(views.members):
-            store(self.current.after(position), view.address)
+        for operand, view in enumerate(views.members):
+            store(self.current.after(operand), view.address)
 
     def defer_tile(self) -> None:
         for word in range(len(TileRecord._fields) + len(self.variant.operands)):
