@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 
-from tests.reference import logits
+from tests.reference import log_softmax, logits, softmax
 
 
 class Case(NamedTuple):
@@ -52,6 +52,8 @@ DATA = {
     "Fortran order": lambda shape, dtype: np.asfortranarray(logits(shape, dtype)),
     "sliced": lambda shape, dtype: logits((shape[0], shape[1] + 24), dtype)[:, 3:-21],
     "every other column": lambda shape, dtype: logits((shape[0], 2 * shape[1]), dtype)[:, ::2],
+    "probabilities": lambda shape, dtype: softmax(logits(shape)).astype(dtype),
+    "log-probabilities": lambda shape, dtype: log_softmax(logits(shape)).astype(dtype),
     "left-padded": _left_padded,
     "rising": lambda shape, dtype: np.sort(logits(shape, dtype, spread=30)),
     "widely spread": lambda shape, dtype: logits(shape, dtype, spread=50),
@@ -66,6 +68,8 @@ def _groups(x, mean_size, ordered):
 OPTIONS = {
     "": lambda x: {},
     "approx": lambda x: {"approx": True},
+    "out": lambda x: {"out": np.empty_like(x)},
+    "backward": lambda x: {"grad_output": logits(x.shape, x.dtype, seed=1)},
     "temperature": lambda x: {"temperature": 0.7},
     "causal mask": lambda x: {"where": np.tri(*x.shape[-2:], dtype=bool)},
     "padding mask": lambda x: {"where": np.arange(x.shape[-1]) < x.shape[-1] - 7 * np.arange(len(x))[:, None, None]},
@@ -107,6 +111,7 @@ LAYOUTS = [
     ((1000, 1000), -1, "every other column"),
 ]
 FEWER_LAYOUTS = [LAYOUTS[i] for i in (1, 2, 3, 4, 5, 6, 7, 10, 11, 15, 18, 20)]
+ODD_SHAPES = [(7, 13), (300, 777), (37, 30011), (60001, 12)]
 ATTENTION = [(12, 128, 128), (12, 512, 512)]
 
 
@@ -153,6 +158,15 @@ SUITES = {
         ],
         peers=("usual",),
     ),
+    "gradients": Suite(
+        [
+            Case(function, shape, data=data, option="backward")
+            for function, data in (("softmax_grad", "probabilities"), ("log_softmax_grad", "log-probabilities"))
+            for shape in ODD_SHAPES
+        ],
+        peers=("PyTorch",),
+    ),
+    "out": Suite([Case("softmax", shape, option="out") for shape in ODD_SHAPES], peers=("PyTorch",)),
     "segments": Suite(
         [
             *(Case("segment_softmax", (1_000_000,), option=option) for option in OPTIONS if "groups" in option),

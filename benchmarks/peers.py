@@ -12,11 +12,8 @@ def softmaxx(case, x, options):
     import softmaxx
 
     function = getattr(softmaxx, case.function)
-    return (
-        functools.partial(function, x, **options)
-        if "segment_ids" in options
-        else functools.partial(function, x, case.axis, **options)
-    )
+    axis = {} if "segment_ids" in options else {"axis": case.axis}
+    return functools.partial(function, x, **axis, **options) if options else functools.partial(function, x, case.axis)
 
 
 def usual(case, x, options):
@@ -73,13 +70,13 @@ def _tensor(array):
 def pytorch(case, x, options):
     import torch
 
-    function, x, options = (
-        getattr(torch, case.function),
-        _tensor(x),
-        {name: _tensor(each) for name, each in options.items()},
-    )
-    if not options:
-        return functools.partial(function, x, case.axis)
+    x, options = _tensor(x), {name: _tensor(each) for name, each in options.items()}
+    if "grad_output" in options:  # the kernel that autograd calls
+        backward = getattr(torch, f"_{case.function.removesuffix('_grad')}_backward_data")
+        return functools.partial(backward, options["grad_output"], x, case.axis, x.dtype)
+    function = getattr(torch, case.function)
+    if options.keys() <= {"out"}:
+        return functools.partial(function, x, case.axis, **options)
     return lambda: function(_logits(x, torch.where, **options), case.axis)
 
 

@@ -28,6 +28,8 @@ class Measurement(NamedTuple):
 def _error(case, x, options, result):
     """The worst error in ULP, over the first rows of a large batch."""
     result = np.asarray(result.double() if hasattr(result, "double") else result).astype(x.dtype)
+    if "grad_output" in options:
+        return None  # gradients cancel, so they have no bound in ULP
     if "segment_ids" in options:
         return reference.ulp_error(result, reference.by_segment(case.function, x, options["segment_ids"]))
     if x.ndim == 2 and case.axis == -1 and not options:
