@@ -1,15 +1,34 @@
-"""Fast, accurate softmax, log-softmax and logsumexp."""
+"""Fast, accurate softmax, and the losses built on it. The PyTorch modules are in `softmaxx.nn`."""
 
+from softmaxx.ops.calibration import fit_temperature
+from softmaxx.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.distributions import is_distribution
 from softmaxx.ops.gradients import log_softmax_grad, softmax_grad
+from softmaxx.ops.information import (
+    distillation_loss,
+    distillation_loss_and_grad,
+    entropy_from_logits,
+    entropy_from_logits_and_grad,
+    kl_from_logits,
+    kl_from_logits_and_grad,
+)
 from softmaxx.ops.running import get_num_threads, set_num_threads
 from softmaxx.ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from softmaxx.ops.softmax import log_softmax, logsumexp, softmax, softmax_and_logsumexp
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
+    "cross_entropy",
+    "cross_entropy_and_grad",
+    "distillation_loss",
+    "distillation_loss_and_grad",
+    "entropy_from_logits",
+    "entropy_from_logits_and_grad",
+    "fit_temperature",
     "get_num_threads",
     "is_distribution",
+    "kl_from_logits",
+    "kl_from_logits_and_grad",
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",

@@ -53,10 +53,12 @@ def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], argum
     return "streamed" if is_large and is_dense and is_long else "prefetched"
 
 
-def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument]) -> Callable[..., None]:
-    """A function of the arguments' arrays, none of which may be empty."""
+def bind(
+    kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument], crew: threads.Crew
+) -> Callable[..., None]:
+    """A function of the arguments, none of which may be empty. Each is a NumPy array, a float or an address."""
     lanes = jit.vector_bytes() // compute.itemsize
-    plan = rows.divide(layout, lanes, compute.itemsize, threads.count)
+    plan = rows.divide(layout, lanes, compute.itemsize, crew.threads)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
     traffic = _traffic(layout, plan, operands, arguments)
@@ -67,6 +69,9 @@ def bind(kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequ
     plan = plan._replace(
         run_tile=address_of("run_tile"),
         close=address_of("close"),
+        prologue=address_of("prologue"),
+        epilogue=address_of("epilogue"),
+        team=crew.team,
         flushes_subnormals=kernel.flushes_subnormals and not _needs_subnormals(arguments),
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]

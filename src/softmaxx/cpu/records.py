@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 WORD = 8
 WORKSPACE_BYTES = 5 << 19  # each thread's scratch memory; pages it never touches cost nothing
 HEADER_BYTES = 512  # the start of a workspace, where the tiles in hand are described
-TABLE_ROW_BYTES = 96  # the most that a table holds about one row
-KERNEL_TABLES = 2  # a kernel's own; one for each block follows
+TABLE_ROW_BYTES = 128  # the most that a table holds about one row
+KERNEL_TABLES = 4  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
-MAX_OPERANDS = 12
+MAX_OPERANDS = 16
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
@@ -47,6 +47,9 @@ class Plan(NamedTuple):
 
     run_tile: int
     close: int
+    prologue: int  # prologue(call, workspace) runs once before the tiles, and the epilogue after them; 0 for none
+    epilogue: int
+    team: int  # how many OpenMP threads to run on; 0 to use our own workers
     flushes_subnormals: int
     releases_gil: int
     tile_threads: int
@@ -74,6 +77,7 @@ class Pool(NamedTuple):
 
     busy: int
     workers: int
+    equipped: int  # how many mailboxes have a workspace
     workspaces: int  # a list of those that callers use
     parallel_for: int
     start_thread: int
@@ -85,8 +89,14 @@ class Pool(NamedTuple):
     new_reference: int
     allocate_zeros: int
     raise_no_memory: int
+    address_from_int: int
     none: int
+    float_type: int
+    int_type: int
     held_lock: int
+    openmp_parallel: int
+    openmp_member: int
+    openmp_members: int
 
 
 class Mailbox(NamedTuple):

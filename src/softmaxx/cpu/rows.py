@@ -159,6 +159,9 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     return Plan(
         run_tile=0,
         close=0,
+        prologue=0,
+        epilogue=0,
+        team=0,
         flushes_subnormals=0,
         releases_gil=elements > 4096,
         tile_threads=1 if shares_blocks else min(threads, tiles),

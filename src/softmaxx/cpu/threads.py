@@ -7,14 +7,15 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from softmaxx.cpu import jit
 from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, MAX_THREADS, Mailbox, Pool
 
-_CONSTANTS = Pool._fields.index("parallel_for")  # the words before this one change as the pool runs
 _METH_FASTCALL = 0x80
+_OMP_PAUSE_SOFT = 1
 
 # PyDLL holds the GIL through each call; a private one keeps our argument types from other users of ctypes.
 _python = ctypes.PyDLL(ctypes.pythonapi._name, handle=ctypes.pythonapi._handle)
@@ -30,7 +31,7 @@ def aligned_zeros(size: int) -> np.ndarray:
 
 _pool = aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, -1)
 _python.Py_IncRef(ctypes.py_object(_pool))  # never freed: workers outlive the interpreter
-_chosen_count: int | None = None
+chosen_count: int | None = None
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
@@ -59,9 +60,30 @@ def _default_count() -> int:
 count = _default_count()
 
 
+class Crew(NamedTuple):
+    threads: int
+    team: int = 0  # the size of the OpenMP team that they are part of, if they are not our own workers
+
+
 def set_count(threads: int) -> None:
-    global count, _chosen_count
-    count = _chosen_count = threads
+    global count, chosen_count
+    count = chosen_count = threads
+
+
+def borrow_openmp(library_path: str) -> bool:
+    """Let calls run on the OpenMP threads of a loaded library. Returns whether it has any.
+
+    After its own work they spin for milliseconds, and workers of ours would have to fight them for the cores.
+    """
+    library, fields = ctypes.CDLL(library_path), Pool._fields
+    try:
+        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
+        # A child that inherits a team waits for ever on threads that it does not have.
+        os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
+    except AttributeError:
+        return False
+    _pool[0, fields.index("openmp_parallel") : len(fields)] = [_address(function) for function in functions]
+    return True
 
 
 def _held_lock() -> int:
@@ -76,12 +98,9 @@ def _address(function: Callable[..., object]) -> int:
 
 @functools.cache
 def launcher() -> Callable[..., None]:
-    """`launch(plan, *arrays)`, as a builtin: ctypes alone would take longer than a small softmax."""
+    """`launch(plan, *operands)`, as a builtin: ctypes alone would take longer than a small softmax."""
     address_of = jit.load("runtime")
-    header = Pool(
-        busy=0,
-        workers=0,
-        workspaces=0,
+    constants = dict(
         parallel_for=address_of("parallel_for"),
         start_thread=_address(_python.PyThread_start_new_thread),
         allocate_lock=_address(_python.PyThread_allocate_lock),
@@ -92,10 +111,13 @@ def launcher() -> Callable[..., None]:
         new_reference=_address(_python.Py_NewRef),
         allocate_zeros=_address(_python.PyMem_RawCalloc),
         raise_no_memory=_address(_python.PyErr_NoMemory),
+        address_from_int=_address(_python.PyLong_AsVoidPtr),
         none=id(None),
+        float_type=id(float),
+        int_type=id(int),
         held_lock=_held_lock(),
     )
-    _pool[0, _CONSTANTS : len(header)] = header[_CONSTANTS:]
+    _pool[0, [Pool._fields.index(name) for name in constants]] = list(constants.values())
     name = ctypes.create_string_buffer(b"launch")
     method = (ctypes.c_int64 * 4)(ctypes.addressof(name), address_of("launch"), _METH_FASTCALL, 0)
     return _python.PyCFunction_NewEx(method, ctypes.py_object(_pool), ctypes.py_object((name, method)))
@@ -112,7 +134,7 @@ def _after_fork_in_child() -> None:
     # Another thread may have started workers again just before the fork.
     _pool[0, [Pool._fields.index("busy"), Pool._fields.index("workers")]] = 0
     _pool[1:, Mailbox._fields.index("lock")] = 0
-    count = _chosen_count or _default_count()
+    count = chosen_count or _default_count()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,20 +1,70 @@
 """One module for each kind of array. Each runs any `Op` through its `apply`, and knows none by name."""
 
 import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 from softmaxx.cpu.calls import Kernel
 
 Axis = int | tuple[int, ...] | None
+Shape = tuple[int, ...]
+
+
+class Role(enum.Enum):
+    """How an input relates to the first one, x."""
+
+    BROADCAST = enum.auto()  # to x's shape
+    WIDENING = enum.auto()  # broadcasts with x, and may have the larger shape
+    MATCHING = enum.auto()  # has x's shape, and as much say in the precision
+    PROBABILITIES = enum.auto()  # floats in x's shape
+    PER_ROW = enum.auto()  # a scalar, or one number a row
+    LABELS = enum.auto()  # one integer a row
+    PER_CLASS = enum.auto()  # one number for each place along the axis
+
+
+class Result(NamedTuple):
+    name: str
+    extent: Literal["entries", "rows", "total"]  # one number for each entry of x, for each row, or in all
+    empty: float | None = None  # the value where there is nothing to add up; None if a row needs an entry
+    is_loss: bool = False  # it is never of a half type
+    is_scratch: bool = False  # only the CPU kernel needs it, so it is not returned
+
+
+OUT = Result("out", "entries")
+
+# derivative(run, saved, *gradients of the results) gives an input's gradient, before any broadcasting is undone.
+# `run(op, x, others)` applies another op along the same axes, and `saved` holds inputs and results by name.
+Derivative = Callable[..., Any]
+
+OPS: dict[str, "Op"] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Op:
-    """A primitive that works on the rows of its first input, `x`. Other inputs broadcast against that."""
+    """A primitive that works on the rows of its first input, x.
 
+    `formula(rows, x, **others)` gives the same results from plain array functions: see `formulas.Rows`. It serves
+    devices that have no kernel, and every derivative that `derivatives` lacks.
+    """
+
+    name: str
     kernel: Kernel
-    writes_elements: bool = True  # its first result has x's shape
-    row_results: tuple[tuple[str, float], ...] = ()  # one number a row: the name, and the value for an empty row
-    row_inputs: tuple[str, ...] = ()  # a scalar, or one number a row
-    widening_inputs: tuple[str, ...] = ()  # may have a larger shape than x
-    matching_inputs: tuple[str, ...] = ()  # must have exactly x's shape
+    formula: Callable[..., Any]
+    results: tuple[Result, ...] = (OUT,)
+    roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # BROADCAST, if not listed
+    derivatives: Mapping[str, Derivative] = dataclasses.field(default_factory=dict)
+    saves: tuple[str, ...] | None = None  # what those read; None for all the inputs
+    x_name: str = "x"  # in error messages
     computes_in_float64: bool = False
+    mixes_rows: bool = False  # one row's results depend on other rows, as in a mean
+
+    def __post_init__(self) -> None:
+        assert OPS.setdefault(self.name, self) is self
+
+    def role(self, name: str) -> Role:
+        return self.roles.get(name, Role.BROADCAST)
+
+    @property
+    def returned(self) -> list[Result]:
+        return [result for result in self.results if not result.is_scratch]

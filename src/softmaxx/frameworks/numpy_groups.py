@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from softmaxx.cpu import calls, rows, threads
-from softmaxx.frameworks import Op
+from softmaxx.frameworks import Op, Shape, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import as_array, float_type, real_array, work_type
-from softmaxx.frameworks.numpy_layouts import Shape
 
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
@@ -24,19 +23,23 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
 
     table = values.reshape(len(ids), math.prod(values.shape[1:]))
     table = table if order is None else table.take(order, 0)
-    result = np.empty((len(ids) if op.writes_elements else len(labels), table.shape[1]), dtype)
+    result = np.empty((len(ids) if _writes_entries(op) else len(labels), table.shape[1]), dtype)
     if result.size:
         _bind(op, table.shape, table.strides, table.dtype, len(labels), threads.count)(table, bounds, result)
 
-    if not op.writes_elements:
-        result = _by_id(result, labels, op.row_results[0][1])
+    if not _writes_entries(op):
+        result = _by_id(result, labels, op.results[0].empty or 0)
     elif order is not None:
         in_order, result = result, np.empty_like(result)
         _as_records(result)[order] = _as_records(in_order)
     result = result.reshape(len(result), *values.shape[1:])
     if type(given) is np.ndarray:
         return result
-    return np.ma.MaskedArray(result, np.ma.getmaskarray(given).copy() if op.writes_elements else False)
+    return np.ma.MaskedArray(result, np.ma.getmaskarray(given).copy() if _writes_entries(op) else False)
+
+
+def _writes_entries(op: Op) -> bool:
+    return op.results[0].extent == "entries"
 
 
 def _as_records(matrix: np.ndarray) -> np.ndarray:
@@ -44,13 +47,17 @@ def _as_records(matrix: np.ndarray) -> np.ndarray:
     return matrix.view((np.void, matrix[0].nbytes))[:, 0] if matrix.size else matrix
 
 
-def _checked_ids(segment_ids: Any, shape: tuple[int, ...]) -> np.ndarray:
-    ids = as_array("segment_ids", segment_ids)
-    if ids.dtype.kind not in "iu" and ids.size:
+def check_ids(ids: shapes.Input, x_shape: Shape) -> None:
+    if ids.dtype not in shapes.INTEGERS and 0 not in ids.shape:
         mend = "pass integers, such as np.unique(labels, return_inverse=True)[1]"
         raise TypeError(f"segment_ids has dtype {ids.dtype}; {mend}")
-    if not shape or ids.shape != shape[:1]:
-        raise ValueError(f"segment_ids has shape {ids.shape} and x has {shape}; pass one id for each entry of axis 0")
+    if not x_shape or ids.shape != x_shape[:1]:
+        raise ValueError(f"segment_ids has shape {ids.shape} and x has {x_shape}; pass one id for each entry of axis 0")
+
+
+def _checked_ids(segment_ids: Any, shape: Shape) -> np.ndarray:
+    ids = as_array("segment_ids", segment_ids)
+    check_ids(shapes.Input("segment_ids", ids.shape, layouts.type_name(ids.dtype)), shape)
     if type(ids) is not np.ndarray and np.ma.is_masked(ids):
         raise ValueError("segment_ids has masked entries; give every entry an id, and mask x to drop some")
     return np.asarray(ids)
@@ -109,8 +116,8 @@ def _bind(op: Op, shape: Shape, strides: Shape, dtype: np.dtype, groups: int, th
         calls.Argument("x", dtype, (strides[1], 0, strides[0]), False),
         calls.Argument("bounds", np.dtype(np.intp), (0, np.dtype(np.intp).itemsize, 0), True),
         calls.Argument("out", result_type, (size, 0, width * size), False)
-        if op.writes_elements
-        else calls.Argument(op.row_results[0][0], result_type, (size, width * size, 0), True),
+        if _writes_entries(op)
+        else calls.Argument(op.results[0].name, result_type, (size, width * size, 0), True),
     ]
     layout = rows.ragged((width, groups, length), [argument.strides for argument in arguments])
-    return calls.bind(op.kernel, work_type(dtype, result_type), layout, arguments)
+    return calls.bind(op.kernel, work_type(dtype, result_type), layout, arguments, threads.Crew(thread_count))

@@ -9,13 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.frameworks import layouts, shapes
+
 _SEQUENCES = (list, tuple, collections.deque)
-FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
-
-
-def check_real(name: str, dtype: np.dtype) -> None:
-    if dtype.char not in "efd" and dtype.kind not in "biu" and dtype.name not in FLOAT_NAMES:
-        raise TypeError(f"{name} has dtype {dtype}; pass integers, booleans or one of {', '.join(FLOAT_NAMES)}")
 
 
 def float_type(dtype: np.dtype) -> np.dtype:
@@ -38,12 +34,14 @@ def as_array(name: str, value: Any) -> np.ndarray:
             array = np.ma.stack([as_array(name, part) for part in value]) if is_masked else np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is ragged; pad its rows to one length") from error
+        except RuntimeError as error:  # such as a tensor that needs a gradient
+            raise TypeError(f"{name} does not convert to NumPy, as the first argument's kind needs: {error}") from error
     return _from_objects(name, array) if array.dtype == object else array
 
 
 def real_array(name: str, value: Any) -> np.ndarray:
     array = as_array(name, value)
-    check_real(name, array.dtype)
+    shapes.check_real(name, layouts.type_name(array.dtype))
     return array
 
 

@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Axis
-from softmaxx.frameworks.numpy_inputs import FLOAT_NAMES, real_array
+from softmaxx.frameworks import Axis, numpy
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.numpy_inputs import as_array, real_array
+from softmaxx.frameworks.shapes import FLOATS
 
 
 def integer(name: str, value: Any, wanted: str = "an integer") -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} is {value!r}; pass {wanted}")
     return operator.index(value)
@@ -25,25 +29,45 @@ def axis(value: Any) -> Axis:
     return integer("axis", value, wanted)
 
 
-def float_dtype(value: Any) -> np.dtype:
-    try:
-        dtype = np.dtype(value)
-    except (TypeError, ValueError, SyntaxError):
-        dtype = None
-    if dtype is None or dtype.name not in FLOAT_NAMES:
-        raise TypeError(f"dtype is {value!r}; pass one of {', '.join(FLOAT_NAMES)}")
-    return dtype
+def float_dtype(value: Any, framework: Any) -> str | None:
+    name = None if value is None else framework.dtype_name(value)
+    if value is not None and name not in FLOATS:
+        raise TypeError(f"dtype is {value!r}; pass one of {', '.join(FLOATS)}")
+    return name
 
 
-def temperature(value: Any) -> dict[str, np.ndarray]:
+def array(name: str, value: Any) -> Any:
+    """Any framework's array as it is, and a plain container as NumPy's."""
+    return value if hasattr(value, "ndim") else as_array(name, value)
+
+
+def host_array(name: str, value: Any) -> np.ndarray:
+    """For functions whose answer is a Python value, and so must wait for any device."""
+    values = framework_of(type(value)).to_numpy(value)
+    if values is None and value is not None:
+        raise TypeError(f"{name} has no values to look at here; call this outside of compiled or transformed code")
+    return real_array(name, values)
+
+
+def present(**inputs: Any) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if value is not None}
+
+
+def temperature(value: Any) -> dict[str, Any]:
     """The temperature as an op's input, or nothing if it is 1."""
-    if type(value) is float and 0.0 < value < math.inf:
-        return {} if value == 1.0 else {"temperature": np.array(value)}
-    array = real_array("temperature", value)
-    if type(array) is not np.ndarray:
-        array = np.ma.filled(array.astype(np.float64), np.nan)
+    if type(value) in (float, int) and 0 < value < 1e308:
+        return {} if value == 1 else {"temperature": float(value)}
+    framework = framework_of(type(value))
+    values = framework.peek(value)
+    if values is None and framework is not numpy:  # then a bad one can only spoil its row
+        return {"temperature": framework.xp.where((value > 0) & (value < math.inf), value, math.nan)}
+    values = real_array("temperature", values)
+    if type(values) is not np.ndarray:
+        values = np.ma.filled(values.astype(np.float64), np.nan)
     with np.errstate(invalid="ignore"):
-        is_valid = (array > 0) & np.isfinite(array)
+        is_valid = (values > 0) & np.isfinite(values)
     if not is_valid.all():
-        raise ValueError(f"temperature holds {array[~is_valid].flat[0]}; it must be finite and above 0")
-    return {"temperature": array} if array.ndim else temperature(float(array))
+        raise ValueError(f"temperature holds {values[~is_valid].flat[0]}; it must be finite and above 0")
+    if framework is not numpy:
+        return {"temperature": value}
+    return {"temperature": values if values.ndim else float(values)} if values.ndim or values != 1 else {}

@@ -2,22 +2,22 @@
 
 import math
 import numbers
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from softmaxx.frameworks import Axis
-from softmaxx.frameworks.numpy_inputs import float_type, real_array
+from softmaxx.frameworks.numpy_inputs import float_type
 from softmaxx.ops import checks
 
 
-def is_distribution(p: ArrayLike, axis: Axis = -1, *, atol: float | None = None) -> bool:
+def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bool:
     """Whether every row of `p` is finite, never negative, and sums to 1 within `atol`.
 
     The default `atol` allows for rounding each entry to its type and for a plain sum of that many terms.
     The masked entries of a masked array are left out.
     """
-    array, axis = real_array("p", p), checks.axis(axis)
+    array, axis = checks.host_array("p", p), checks.axis(axis)
     if atol is not None and not (isinstance(atol, numbers.Real) and float(atol) >= 0):
         raise ValueError(f"atol is {atol!r}; pass a number that is 0 or more")
     values = np.atleast_1d(np.ma.filled(array, 0))

@@ -1,46 +1,51 @@
-"""The gradients of softmax and log_softmax, for those who do their own backpropagation."""
+"""The gradients of softmax and log_softmax, for autograd and for those who do their own backpropagation."""
 
-import numpy as np
-from numpy.typing import ArrayLike
+import math
+from typing import Any
 
 from softmaxx.cpu.calls import Kernel
-from softmaxx.frameworks import Axis, Op
-from softmaxx.frameworks.numpy import apply
-from softmaxx.frameworks.numpy_inputs import real_array
+from softmaxx.frameworks import Axis, Op, Role
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 
-SOFTMAX_GRAD, LOG_SOFTMAX_GRAD = (
-    Op(
-        Kernel("gradients", options, flushes_subnormals=True),
-        row_inputs=("temperature",),
-        matching_inputs=("grad_output",),
-    )
-    for options in (None, "log")
+
+def _softmax_grad(rows: Rows, p: Any, grad_output: Any, temperature: Any = 1.0) -> list[Any]:
+    weighted = p * rows.xp.where(p == 0, 0.0, grad_output)
+    return [(weighted - p * rows.spread(rows.sum(weighted))) / temperature]
+
+
+def _log_softmax_grad(rows: Rows, log_p: Any, grad_output: Any, temperature: Any = 1.0) -> list[Any]:
+    counted = rows.xp.where(log_p == -math.inf, 0.0, grad_output)
+    return [(counted - rows.xp.exp(log_p) * rows.spread(rows.sum(counted))) / temperature]
+
+
+_KERNEL = Kernel("gradients", flushes_subnormals=True)
+_ROLES = {"grad_output": Role.MATCHING, "temperature": Role.PER_ROW}
+SOFTMAX_GRAD = Op("softmax_grad", _KERNEL, _softmax_grad, roles=_ROLES, x_name="probs")
+LOG_SOFTMAX_GRAD = Op(
+    "log_softmax_grad", _KERNEL._replace(options="log"), _log_softmax_grad, roles=_ROLES, x_name="log_probs"
 )
 
 
-def softmax_grad(
-    probs: ArrayLike, grad_output: ArrayLike, axis: Axis = -1, *, temperature: ArrayLike = 1.0
-) -> np.ndarray:
+def softmax_grad(probs: Any, grad_output: Any, axis: Axis = -1, *, temperature: Any = 1.0) -> Any:
     """The gradient with respect to the logits: probs * (grad_output - sum(probs * grad_output)) / temperature.
 
     `probs` is what `softmax` returned for this `axis` and `temperature`, and `grad_output` is the gradient with
     respect to that. Where a probability is 0, the result is 0 and `grad_output` is ignored.
     """
-    return _backward(SOFTMAX_GRAD, real_array("probs", probs), grad_output, axis, temperature)
+    return _backward(SOFTMAX_GRAD, probs, grad_output, axis, temperature)
 
 
-def log_softmax_grad(
-    log_probs: ArrayLike, grad_output: ArrayLike, axis: Axis = -1, *, temperature: ArrayLike = 1.0
-) -> np.ndarray:
+def log_softmax_grad(log_probs: Any, grad_output: Any, axis: Axis = -1, *, temperature: Any = 1.0) -> Any:
     """The gradient with respect to the logits: (grad_output - exp(log_probs) * sum(grad_output)) / temperature.
 
     `log_probs` is what `log_softmax` returned for this `axis` and `temperature`. Where it is -inf, the result is 0
     and `grad_output` is ignored.
     """
-    return _backward(LOG_SOFTMAX_GRAD, real_array("log_probs", log_probs), grad_output, axis, temperature)
+    return _backward(LOG_SOFTMAX_GRAD, log_probs, grad_output, axis, temperature)
 
 
-def _backward(op: Op, outputs: np.ndarray, grad_output: ArrayLike, axis: Axis, temperature: ArrayLike) -> np.ndarray:
+def _backward(op: Op, outputs: Any, grad_output: Any, axis: Axis, temperature: Any) -> Any:
     others = {"grad_output": grad_output, **checks.temperature(temperature)}
-    return apply(op, outputs, others, checks.axis(axis), None, None, False)
+    return framework_of(type(outputs)).apply(op, outputs, others, checks.axis(axis), None, None, False)

@@ -4,54 +4,137 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy import ndarray
 
 from softmaxx.cpu.calls import Kernel
-from softmaxx.frameworks import Axis, Op
-from softmaxx.frameworks.numpy import apply
-from softmaxx.frameworks.numpy_inputs import as_array, unmask, work_type
+from softmaxx.frameworks import OUT, Axis, Op, Result, Role
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.frameworks.numpy import apply as apply_to_numpy
+from softmaxx.frameworks.numpy_inputs import unmask, work_type
 from softmaxx.ops import checks
+from softmaxx.ops.formulas import Distribution, distribution, read_logits
+from softmaxx.ops.gradients import LOG_SOFTMAX_GRAD, SOFTMAX_GRAD
 
 _ONE = 1.0
-_TEMPERED, _LOGSUMEXP, _SIGN = ("temperature",), ("logsumexp", -math.inf), ("sign", 0.0)
+
+
+def _distribution(rows: Rows, x: Any, temperature: Any = 1.0, **logit_parts: Any) -> Distribution:
+    return distribution(rows, read_logits(rows, x, **logit_parts), temperature)
+
+
+def _softmax(rows: Rows, x: Any, **others: Any) -> list[Any]:
+    return [_distribution(rows, x, **others).p]
+
+
+def _log_softmax(rows: Rows, x: Any, **others: Any) -> list[Any]:
+    found = _distribution(rows, x, **others)
+    return [rows.xp.where(found.is_impossible, -math.inf, found.log_p)]
+
+
+def _softmax_and_logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
+    found = _distribution(rows, x, **others)
+    return [found.p, found.logsumexp]
+
+
+def _logsumexp_grad(rows: Rows, x: Any, grad_scale: Any, **others: Any) -> list[Any]:
+    return [_distribution(rows, x, **others).p * rows.spread(grad_scale) / others.get("temperature", 1.0)]
+
+
+def _signed_logsumexp(rows: Rows, x: Any, b: Any = None, **logit_parts: Any) -> list[Any]:
+    xp, logits = rows.xp, read_logits(rows, x, **logit_parts)
+    if b is None:
+        result = distribution(rows, logits).logsumexp
+        return [result, xp.where(result != result, result, xp.where(result == -math.inf, 0.0, xp.ones_like(result)))]
+    b = b + xp.zeros_like(logits)
+    top = rows.max(xp.where(b == 0, -math.inf, logits))
+    top = xp.where(xp.isinf(top), 0.0, top)
+    is_harmless = logits - top < 700  # such an entry stays, so that its weight of 0 still gets a gradient
+    total = rows.sum(b * xp.exp(xp.where((b == 0) & ~is_harmless, -math.inf, logits) - top))
+    size = xp.log(xp.where(total == 0, 1.0, abs(total)))
+    return [xp.where(total == 0, -math.inf, top + size), xp.where(total != total, total, xp.sign(total))]
+
+
+def _logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
+    result, sign = _signed_logsumexp(rows, x, **others)
+    return [rows.xp.where(sign < 0, math.nan, result)]
+
+
+def _from_probabilities(run: Any, saved: dict[str, Any], upstream: Any, op: Op = SOFTMAX_GRAD) -> Any:
+    return run(op, saved["out"], {"grad_output": upstream, **checks.present(temperature=saved.get("temperature"))})
+
+
+def _from_logs(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
+    return _from_probabilities(run, saved, upstream, LOG_SOFTMAX_GRAD)
+
+
+def _from_logsumexp(run: Any, saved: dict[str, Any], upstream: Any, of_sign: Any = None) -> Any:
+    others = {name: saved[name] for name in _LOGIT_PARTS if name in saved}
+    return run(_LOGSUMEXP_GRAD, saved["x"], others | {"grad_scale": upstream})
+
+
+def _from_both(run: Any, saved: dict[str, Any], of_probabilities: Any, of_logsumexp: Any) -> Any:
+    return _from_probabilities(run, saved, of_probabilities) + _from_logsumexp(run, saved, of_logsumexp)
+
+
+def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, **fields: Any) -> Op:
+    roles = {"temperature": Role.PER_ROW, "grad_scale": Role.PER_ROW, "b": Role.WIDENING}
+    derivatives = {"x": derivative, "bias": derivative} if derivative else {}
+    return Op(name, kernel, formula, roles=roles, derivatives=derivatives, **fields)
+
+
+_LOGIT_PARTS, _OUTPUT = ("bias", "where", "temperature"), ("out", "temperature")
+_LOGSUMEXP, _SIGN = Result("logsumexp", "rows", -math.inf), Result("sign", "rows", 0.0)
 _PROBABILITIES = Kernel("softmax", flushes_subnormals=True)
 
-SOFTMAX = Op(_PROBABILITIES, row_inputs=_TEMPERED)
-APPROXIMATE_SOFTMAX = Op(_PROBABILITIES._replace(options="approx"), row_inputs=_TEMPERED)
-LOG_SOFTMAX = Op(Kernel("softmax", "log"), row_inputs=_TEMPERED)
-SOFTMAX_AND_LOGSUMEXP = Op(_PROBABILITIES, row_results=(_LOGSUMEXP,), row_inputs=_TEMPERED)
+SOFTMAX = _op("softmax", _PROBABILITIES, _softmax, _from_probabilities, saves=_OUTPUT)
+APPROXIMATE_SOFTMAX = _op(
+    "approximate_softmax", _PROBABILITIES._replace(options="approx"), _softmax, _from_probabilities, saves=_OUTPUT
+)
+LOG_SOFTMAX = _op("log_softmax", Kernel("softmax", "log"), _log_softmax, _from_logs, saves=_OUTPUT)
+SOFTMAX_AND_LOGSUMEXP = _op(
+    "softmax_and_logsumexp",
+    _PROBABILITIES,
+    _softmax_and_logsumexp,
+    _from_both,
+    results=(OUT, _LOGSUMEXP),
+    saves=("x", "out", *_LOGIT_PARTS),
+)
 LOGSUMEXP = {  # by whether it is weighted, and whether it returns the sign
-    (weighted, signed): Op(
+    (weighted, signed): _op(
+        "signed_" * signed + "weighted_" * weighted + "logsumexp",
         Kernel("weighted" if weighted else "softmax"),
-        writes_elements=False,
-        row_results=(_LOGSUMEXP, _SIGN) if signed else (_LOGSUMEXP,),
-        widening_inputs=("b",),
+        _signed_logsumexp if signed else _logsumexp,
+        None if weighted else _from_logsumexp,
+        results=(_LOGSUMEXP, _SIGN) if signed else (_LOGSUMEXP,),
         computes_in_float64=weighted,
     )
     for weighted in (False, True)
     for signed in (False, True)
 }
+_LOGSUMEXP_GRAD = _op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad)
 
 
 def softmax(
-    x: ArrayLike,
+    x: Any,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = _ONE,
-    bias: ArrayLike | None = None,
-    where: ArrayLike | None = None,
-    dtype: DTypeLike | None = None,
-    out: np.ndarray | None = None,
+    temperature: Any = _ONE,
+    bias: Any = None,
+    where: Any = None,
+    dtype: Any = None,
+    out: Any = None,
     approx: bool = False,
     check_finite: bool = False,
-) -> np.ndarray:
+) -> Any:
     """exp(z) / sum(exp(z)) along `axis`, for z = (x + bias) / temperature.
 
     A row with NaN, or with several +inf, gives NaN. A row with one +inf gives 1 there and 0 elsewhere.
     A row that is all -inf, or all dropped, gives zeros.
 
     Args:
-        x: The logits. Floats keep their type; integers and booleans give float64.
+        x: The logits. Floats keep their type; integers and booleans give float64, or for tensors
+            the default float.
         axis: An axis, a tuple of them, or None for all. SciPy's default is None; this one is the last axis.
         temperature: Finite and above 0. A scalar, or one per row.
         bias: Added to `x` first. It broadcasts, and is never expanded in memory.
@@ -66,42 +149,44 @@ def softmax(
     """
     op = APPROXIMATE_SOFTMAX if approx else SOFTMAX
     if temperature is _ONE and bias is where is dtype is None and type(axis) is int and not check_finite:
+        apply = apply_to_numpy if type(x) is ndarray else framework_of(type(x)).apply
         return apply(op, x, {}, axis, None, out, False)  # nothing to check, and on a small array a call is dear
     return _normalise(op, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
 def log_softmax(
-    x: ArrayLike,
+    x: Any,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = _ONE,
-    bias: ArrayLike | None = None,
-    where: ArrayLike | None = None,
-    dtype: DTypeLike | None = None,
-    out: np.ndarray | None = None,
+    temperature: Any = _ONE,
+    bias: Any = None,
+    where: Any = None,
+    dtype: Any = None,
+    out: Any = None,
     check_finite: bool = False,
-) -> np.ndarray:
+) -> Any:
     """z - logsumexp(z) along `axis`, for z = (x + bias) / temperature. The arguments are those of `softmax`.
 
     It is accurate for a dominant class too: log_softmax([0, -20])[0] is -2.06e-9, not 0.
     Dropped entries give -inf, even if the whole row is dropped.
     """
     if temperature is _ONE and bias is where is dtype is None and type(axis) is int and not check_finite:
+        apply = apply_to_numpy if type(x) is ndarray else framework_of(type(x)).apply
         return apply(LOG_SOFTMAX, x, {}, axis, None, out, False)
     return _normalise(LOG_SOFTMAX, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
 def softmax_and_logsumexp(
-    x: ArrayLike,
+    x: Any,
     axis: Axis = -1,
     *,
-    temperature: ArrayLike = _ONE,
-    bias: ArrayLike | None = None,
-    where: ArrayLike | None = None,
-    dtype: DTypeLike | None = None,
-    out: np.ndarray | None = None,
+    temperature: Any = _ONE,
+    bias: Any = None,
+    where: Any = None,
+    dtype: Any = None,
+    out: Any = None,
     check_finite: bool = False,
-) -> tuple[np.ndarray, Any]:
+) -> tuple[Any, Any]:
     """The softmax and the logsumexp of z = (x + bias) / temperature from one pass, as an EM step needs.
 
     The arguments are those of `softmax`, and `out` takes the probabilities. The logsumexp lacks `axis`.
@@ -110,15 +195,15 @@ def softmax_and_logsumexp(
 
 
 def logsumexp(
-    x: ArrayLike,
+    x: Any,
     axis: Axis = None,
     *,
-    b: ArrayLike | None = None,
-    bias: ArrayLike | None = None,
-    where: ArrayLike | None = None,
+    b: Any = None,
+    bias: Any = None,
+    where: Any = None,
     keepdims: bool = False,
     return_sign: bool = False,
-    dtype: DTypeLike | None = None,
+    dtype: Any = None,
 ) -> Any:
     """log(sum(b * exp(x + bias))) along `axis`, by default over all entries.
 
@@ -130,12 +215,11 @@ def logsumexp(
         keepdims: Keep the reduced axes, with length 1.
         return_sign: Return the log of the sum's magnitude and its sign. Otherwise a negative sum gives NaN.
     """
-    others = _present(bias, where)
+    others, framework = _present(bias, where), framework_of(type(x))
     if b is not None:
         others["b"] = b
-    axis = checks.axis(axis)
-    dtype = None if dtype is None else checks.float_dtype(dtype)
-    return apply(LOGSUMEXP[b is not None, bool(return_sign)], x, others, axis, dtype, None, bool(keepdims))
+    op, dtype = LOGSUMEXP[b is not None, bool(return_sign)], checks.float_dtype(dtype, framework)
+    return framework.apply(op, x, others, checks.axis(axis), dtype, None, bool(keepdims))
 
 
 def _present(bias: Any, where: Any) -> dict[str, Any]:
@@ -148,21 +232,20 @@ def _present(bias: Any, where: Any) -> dict[str, Any]:
 def _normalise(
     op: Op, x: Any, axis: Any, temperature: Any, bias: Any, where: Any, dtype: Any, out: Any, check_finite: bool
 ) -> Any:
-    others = _present(bias, where)
+    others, framework = _present(bias, where), framework_of(type(x))
     if check_finite:
-        _check_finite(x, others, dtype)
+        _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
         others |= checks.temperature(temperature)
-    axis = checks.axis(axis)
-    return apply(op, x, others, axis, None if dtype is None else checks.float_dtype(dtype), out, False)
+    return framework.apply(op, x, others, checks.axis(axis), checks.float_dtype(dtype, framework), out, False)
 
 
-def _check_finite(x: Any, others: dict[str, Any], dtype: Any) -> None:
+def _check_finite(framework: Any, x: Any, others: dict[str, Any], dtype: Any) -> None:
     """A logsumexp notices a bad entry at full speed and with no copy. Only then is it looked for."""
-    total = logsumexp(x, dtype=dtype, **others)
-    if float(total) < math.inf:
+    total = framework.to_numpy(logsumexp(x, dtype=dtype, **others))
+    if total is None or float(total) < math.inf:
         return
-    arrays = unmask({name: as_array(name, value) for name, value in {"x": x, **others}.items()})
+    arrays = unmask({name: checks.host_array(name, value) for name, value in {"x": x, **others}.items()})
     with np.errstate(all="ignore"):
         logits = (arrays["x"].astype(np.float64) + arrays.get("bias", 0)).astype(
             work_type(arrays["x"].dtype, total.dtype)

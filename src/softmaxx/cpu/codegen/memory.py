@@ -1,6 +1,7 @@
 """Loads, stores, atomics and C calls on plain 64-bit addresses. Only `stream` assumes alignment."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,18 +74,26 @@ def _lane_address(address: Int, stride: Int, lane: int, count: Int) -> Value:
 
 
 def gather(address: Int, stride: Int, dtype: np.dtype, lanes: int, count: Int = None) -> Value:
-    """Elements `stride` bytes apart. Single loads: gather instructions are no faster, and often slower."""
-    gathered = llvm_type(dtype, lanes)(ir.Undefined)
-    for lane in range(lanes):
-        element = load(_lane_address(address, stride, lane, count), dtype)
-        gathered = emit.builder.insert_element(gathered, element.ir, ir.IntType(32)(lane))
-    return Value(gathered, dtype, lanes)
+    """Elements `stride` bytes apart."""
+    return _load_each([_lane_address(address, stride, lane, count) for lane in range(lanes)], dtype)
+
+
+def gather_at(address: Int, offsets: Value, dtype: np.dtype) -> Value:
+    """The elements at a vector of byte offsets."""
+    return _load_each([address + offsets.lane(lane) for lane in range(offsets.lanes)], dtype)
+
+
+def _load_each(addresses: Sequence[Int], dtype: np.dtype) -> Value:
+    """Single loads: gather instructions are no faster, and often slower."""
+    gathered = llvm_type(dtype, len(addresses))(ir.Undefined)
+    for lane, address in enumerate(addresses):
+        gathered = emit.builder.insert_element(gathered, load(address, dtype).ir, ir.IntType(32)(lane))
+    return Value(gathered, dtype, len(addresses))
 
 
 def scatter(address: Int, stride: Int, value: Value, count: Int = None) -> None:
     for lane in reversed(range(value.lanes)):  # the last element's own lane must land last
-        element = Value(emit.builder.extract_element(value.ir, ir.IntType(32)(lane)), value.dtype)
-        store(_lane_address(address, stride, lane, count), element)
+        store(_lane_address(address, stride, lane, count), value.lane(lane))
 
 
 def prefetch(address: Int) -> None:

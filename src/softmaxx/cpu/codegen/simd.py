@@ -130,6 +130,9 @@ class Value:
         picked = emit.builder.shuffle_vector(self.ir, (self if second is None else second).ir, vector(lanes, I32).ir)
         return Value(picked, self.dtype, len(lanes))
 
+    def lane(self, number: int) -> Value:
+        return Value(emit.builder.extract_element(self.ir, ir.IntType(32)(number)), self.dtype)
+
     def split(self, parts: int) -> list[Value]:
         lanes = self.lanes // parts
         return [self.shuffle(range(part * lanes, (part + 1) * lanes)) for part in range(parts)]
@@ -193,7 +196,7 @@ def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> 
     yes, no = _alike(chosen, otherwise)
     lanes = max(condition.lanes, yes.lanes)
     yes, no = yes.broadcast(lanes), no.broadcast(lanes)
-    return yes.holding(emit.builder.select(condition.ir, yes.ir, no.ir))
+    return yes.holding(emit.builder.select((condition.broadcast(lanes) if condition.lanes else condition).ir, yes.ir, no.ir))
 
 
 def maximum(first: Value | float, second: Value | float) -> Value:
@@ -208,7 +211,7 @@ def minimum(first: Value | float, second: Value | float) -> Value:
     return where(first < second, first, second)
 
 
-def clip(value: Value, bound: int) -> Value:
+def clip(value: Value, bound: float) -> Value:
     return maximum(-bound, minimum(bound, value))
 
 

@@ -15,11 +15,11 @@ from softmaxx.cpu.kernels.scaling import Scaling, Tempering, distance
 from softmaxx.cpu.kernels.tiles import Table, Work
 from softmaxx.cpu.kernels.vmath import Total
 
-SCALINGS, WRITERS = range(2)  # table numbers
+SCALINGS, WRITERS, DISTRIBUTIONS = range(3)  # table numbers; the last has one for each source
 
 
 def takes_logs(work: Work) -> bool:
-    return work.variant.options == "log" or work.has("logsumexp")
+    return work.variant.options == "log" or work.has("logsumexp") or work.has("losses")
 
 
 def headroom(work: Work) -> int:

@@ -102,10 +102,6 @@ def _finish(work: Work, row: Int) -> None:
 
 
 class Write(Writing):
-    @classmethod
-    def on(cls, work: Work, block: Int, index: Int) -> Write:
-        return cls(Piece.of(work, work.current, index))
-
     def begin(self, row: Int) -> Centre:
         return _centres(self.piece.work).load(row, self.piece.work.sweeps_across)
 

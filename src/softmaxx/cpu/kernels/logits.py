@@ -13,9 +13,9 @@ from softmaxx.cpu.kernels.sweeps import Reduction
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work
 
 
-def read_logits(views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value]:
+def read_logits(views: Views, spot: Spot, dtype: np.dtype, name: str = "x") -> tuple[Value]:
     """x + bias, rounded once, and -inf where an entry is dropped."""
-    logits = views["x"].load(spot).to(dtype)
+    logits = views[name].load(spot).to(dtype)
     if "bias" in views:
         bias = views["bias"].load(spot)
         wide = dtype if np.can_cast(bias.dtype, F32) else F64
@@ -46,4 +46,4 @@ class FindTop(Reduction):
 
     def absorb(self, top: Top, settings: None, spots: tuple[Spot, ...]) -> Top:
         # A NaN may hide its neighbours in the run, which is harmless: it makes the whole row NaN anyway.
-        return top.merge(Top(functools.reduce(maximum, (self.piece.read(spot, -math.inf)[0] for spot in spots))))
+        return top.merge(Top(functools.reduce(maximum, self.piece.logits(spots))))

@@ -4,6 +4,8 @@ They are native threads that never run Python, so an interrupt or a patched `thr
 
 The caller works too. Each member has its own share of the indices, so that repeated calls find their data in
 the same cache, and in a long loop then helps with the others'. A worker that is slow to wake is simply not waited for.
+
+A loop may run on another library's OpenMP team instead. Its members then use the workers' workspaces.
 """
 
 from typing import Any, NamedTuple
@@ -39,6 +41,13 @@ class Loop(NamedTuple):
     members: int
     batch: int  # how many indices to claim at a time; 0 if shares are too short to be worth helping with
     flushes_subnormals: int
+    team: int  # the size of the OpenMP team to run on; 0 for our own workers
+
+
+class _Outing(NamedTuple):
+    pool: int
+    loop: int
+    workspace: int  # the caller's
 
 
 def parallel_for(pool: Record, workspace: Int, loop: Loop) -> None:
@@ -125,15 +134,31 @@ def _wait(pool: Record, spins: Int) -> Int:
 
 
 @compiled
-def _parallel_for(pool: Record, loop: Record, workspace: Int) -> None:
-    members = 1
-    has_pool = loop.members > 1 and compare_and_swap(pool.address, 0, 1)  # another thread's call may have it
-    if has_pool:
-        members = loop.members if loop.members <= pool.workers else pool.workers + 1
-    _share_among(loop, members)
-    if loop.batch:
-        for member in range(members):
-            store_word(_next_index(pool, member), 0)
+def _serve_team(outing: Record, loop: Record, pool: Record) -> None:
+    """OpenMP may grant fewer threads than were asked for. Its counts are C ints."""
+    member, granted = call_c(pool.openmp_member) & 0xFFFFFFFF, call_c(pool.openmp_members) & 0xFFFFFFFF
+    workspace = _mailbox(pool, member).workspace if 0 < member < loop.members else outing.workspace
+    while member < loop.members:
+        _in_float_mode(loop, _take_part, workspace, pool, member)
+        member += granted
+
+
+def _team_main(address: Int) -> None:
+    outing = Record(_Outing, address)
+    _serve_team(outing, Record(Loop, outing.loop), Record(Pool, outing.pool))
+
+
+@traced
+def _run_on_team(pool: Record, loop: Record, workspace: Int) -> None:
+    """The whole team comes, even if few have work: asking for fewer would make OpenMP end the rest."""
+    outing = Record(_Outing, on_stack(len(_Outing._fields)))
+    outing.set(pool=pool.address, loop=loop.address, workspace=workspace)
+    call_c(pool.openmp_parallel, address_of(_team_main, words=1), outing.address, loop.team, 0)
+
+
+@compiled
+def _run_on_workers(pool: Record, loop: Record, workspace: Int) -> None:
+    members = loop.members
     for member in range(1, members):
         _post(pool, member, loop.address)
     _in_float_mode(loop, _take_part, workspace, pool, 0)
@@ -141,6 +166,23 @@ def _parallel_for(pool: Record, loop: Record, workspace: Int) -> None:
         state, spins = _mailbox(pool, member).address, 0
         while atomic_load(state) == RUNNING:
             spins = _wait(pool, spins)
+
+
+@compiled
+def _parallel_for(pool: Record, loop: Record, workspace: Int) -> None:
+    members = 1
+    has_pool = loop.members > 1 and compare_and_swap(pool.address, 0, 1)  # another thread's call may have it
+    if has_pool:
+        helpers = pool.equipped if loop.team else pool.workers
+        members = loop.members if loop.members <= helpers else helpers + 1
+    _share_among(loop, members)
+    if loop.batch:
+        for member in range(members):
+            store_word(_next_index(pool, member), 0)
+    if loop.team and members > 1:
+        _run_on_team(pool, loop, workspace)
+    else:
+        _run_on_workers(pool, loop, workspace)
     if has_pool:
         atomic_swap(pool.address, 0)
 
@@ -179,10 +221,16 @@ def new_workspace(pool: Record) -> Int:
 
 
 @traced
+def _equip_next(pool: Record) -> Flag:
+    mailbox = _mailbox(pool, pool.equipped + 1)
+    mailbox.set(workspace=new_workspace(pool))
+    pool.set(equipped=pool.equipped + (mailbox.workspace != 0).to(simd.I64))
+    return mailbox.workspace != 0
+
+
+@traced
 def _start_worker(pool: Record, member: Int) -> Flag:
     mailbox = _mailbox(pool, member)
-    with simd.when(mailbox.workspace == 0):
-        mailbox.set(workspace=new_workspace(pool))
     with simd.when(mailbox.lock == 0):
         mailbox.set(lock=call_c(pool.allocate_lock))
 
@@ -191,7 +239,7 @@ def _start_worker(pool: Record, member: Int) -> Flag:
         mailbox.set(state=IDLE, pool=pool.address, member=member)
         return call_c(pool.start_thread, address_of(_worker_main, words=1), mailbox.address) != -1
 
-    return simd.choose((mailbox.workspace != 0) & (mailbox.lock != 0), start, lambda: simd.as_value(False))
+    return simd.choose((member <= pool.equipped) & (mailbox.lock != 0), start, lambda: simd.as_value(False))
 
 
 @traced
@@ -200,10 +248,12 @@ def _set_workers(pool: Record, workers: Int) -> None:
 
 
 @compiled
-def hire(pool: Record, members: Int) -> None:
+def hire(pool: Record, members: Int, team: Int) -> None:
     """Needs the GIL. If a thread cannot start, those there are do the work."""
-    if pool.workers + 1 < members and compare_and_swap(pool.address, 0, 1):
-        while pool.workers + 1 < members and _start_worker(pool, pool.workers + 1):
+    if (pool.equipped if team else pool.workers) + 1 < members and compare_and_swap(pool.address, 0, 1):
+        while pool.equipped + 1 < members and _equip_next(pool):
+            pass
+        while not team and pool.workers + 1 < members and _start_worker(pool, pool.workers + 1):
             _set_workers(pool, pool.workers + 1)
         atomic_swap(pool.address, 0)
 

@@ -23,12 +23,24 @@ class Call(NamedTuple):
 
     plan: int
     pool: int
+    shared: int  # what a kernel's prologue leaves for its tiles
+
+
+def _data_of_array(array: Int) -> Int:
+    """An array's first field, after the object header, points to its data."""
+    return load(array + object.__basicsize__)
 
 
 @traced
-def _data_of(arguments: Int, position: Int) -> Int:
-    """An array's first field, after the object header, points to its data."""
-    return load(load(arguments + WORD * position) + object.__basicsize__)
+def _data_of(pool: Record, arguments: Int, position: Int) -> Int:
+    """An operand is an array; or a float, whose first field is its value; or an int, which is an address."""
+    operand = load(arguments + WORD * position)
+    kind = load(operand + object.__basicsize__ - WORD)
+    return simd.choose(
+        kind != pool.int_type,
+        lambda: simd.where(kind == pool.float_type, operand + object.__basicsize__, _data_of_array(operand)),
+        lambda: call_c(pool.address_from_int, operand),
+    )
 
 
 @compiled
@@ -52,18 +64,18 @@ def _lease_workspace(pool: Record, first_link: Int) -> Int:
 
 
 @compiled
-def _copy_addresses(destination: Int, arguments: Int, count: Int) -> None:
+def _copy_addresses(pool: Record, destination: Int, arguments: Int, count: Int) -> None:
     for position in range(1, count):
-        store_word(destination + WORD * (position - 1), _data_of(arguments, position))
+        store_word(destination + WORD * (position - 1), _data_of(pool, arguments, position))
 
 
 def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
-    """A CPython fast-call function of a plan and its operands, all NumPy arrays."""
-    pool, plan = Record(Pool, load(pool_array + object.__basicsize__)), Record(Plan, _data_of(arguments, 0))
+    """A CPython fast-call function of a plan and its operands."""
+    pool, plan = Record(Pool, _data_of_array(pool_array)), Record(Plan, _data_of_array(load(arguments)))
     call = Record(Call, on_stack(len(Call._fields) + MAX_OPERANDS))
     call.set(plan=plan.address, pool=pool.address)
-    _copy_addresses(call.after(0), arguments, count)
-    hire(pool, simd.maximum(plan.tile_threads, plan.block_threads))
+    _copy_addresses(pool, call.after(0), arguments, count)
+    hire(pool, simd.maximum(plan.tile_threads, plan.block_threads), plan.team)
     lease = _lease_workspace(pool, pool.address_of("workspaces"))
 
     def run() -> Int:
@@ -77,8 +89,14 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
             plan.tile_threads,
             plan.batch,
             plan.flushes_subnormals,
+            plan.team,
         )
-        parallel_for(pool, lease + LINE_BYTES, tiles)
+        workspace = lease + LINE_BYTES
+        with simd.when(plan.prologue != 0):
+            call_c(plan.prologue, call.address, workspace)
+        parallel_for(pool, workspace, tiles)
+        with simd.when(plan.epilogue != 0):
+            call_c(plan.epilogue, call.address, workspace)
         atomic_swap(lease, 0)
         with simd.when(~keeps_gil):
             call_c(pool.acquire_gil, thread_state)

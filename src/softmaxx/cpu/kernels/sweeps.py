@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any, ClassVar
 
 from softmaxx.cpu.codegen import elements, memory, simd, trees
@@ -16,6 +17,7 @@ from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
 from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, View, Views, Work, for_rows, moved_through
+from softmaxx.cpu.kernels.vmath import Total, pairwise_sum
 from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN, WORD
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
@@ -31,6 +33,7 @@ class Piece:
     stash: Buffer
     packed: tuple[Buffer, ...]
     rows: Int
+    start: Int
     length: Int
 
     @staticmethod
@@ -39,22 +42,27 @@ class Piece:
         if work.is_packed:
             inputs = len(work.read(views, work.rows_from(0), work.dtype))
             packed = tuple(work.buffer(FIRST_PACKED + i) for i in range(inputs))
-            return Piece(work, views, work.buffer(STASH), packed, tile.rows, columns.size)
+            return Piece(work, views, work.buffer(STASH), packed, tile.rows, simd.constant(0), columns.size)
         start = index % plan.pieces_per_segment * plan.piece_length
         segment, first_reduced = index // plan.pieces_per_segment, 2 + plan.kept_dimensions
         views = moved_through(views.moved(start, columns), segment, work, first_reduced, plan.reduced_dimensions)
         stash = work.buffer(STASH, index * plan.piece_length)
-        return Piece(work, views, stash, (), tile.rows, minimum(plan.piece_length, columns.size - start))
+        return Piece(work, views, stash, (), tile.rows, start, minimum(plan.piece_length, columns.size - start))
 
-    def read(self, spot: Spot, padding: float) -> tuple[Value, ...]:
-        """The kernel's inputs. Past the end of a row, the first of them is `padding`."""
+    def read(self, spot: Spot, *paddings: float) -> tuple[Value, ...]:
+        """The kernel's inputs. Past the end of a row, the first of them hold the `paddings`."""
         if self.packed:
             return tuple(buffer.load(spot) for buffer in self.packed)
-        self.prefetch(self.views["x"], spot)
-        first, *others = self.work.read(self.views, spot, self.work.dtype)
-        if spot.count is not None and not spot.across:
-            first = where(memory.first_lanes(spot.count, first.lanes), first, padding)
-        return first, *others
+        inputs = list(self.work.read(self.views, spot, self.work.dtype))
+        for i, padding in enumerate(paddings):
+            self.prefetch(self.views.members[i], spot)
+            if spot.count is not None and not spot.across:
+                inputs[i] = where(memory.first_lanes(spot.count, self.work.lanes), inputs[i], padding)
+        return tuple(inputs)
+
+    def logits(self, spots: tuple[Spot, ...]) -> list[Value]:
+        source = self.work.source
+        return [self.read(spot, *[-math.inf] * (source + 1))[source] for spot in spots]
 
     def prefetch(self, view: View, spot: Spot) -> None:
         if self.work.variant.traffic != "cached" and view.operand.access == "adjacent" and spot.across == view.across:
@@ -93,7 +101,7 @@ class Step:
 
     @classmethod
     def on(cls, work: Work, block: Int, index: Int) -> Any:
-        raise NotImplementedError
+        return cls(Piece.of(work, work.current, index))
 
     @classmethod
     def prepare(cls, work: Work, block: Int) -> None:
@@ -191,10 +199,31 @@ class Reduction(Step):
 
     def end(self, state: Any, row: Int) -> None:
         work, gathered = self.piece.work, state[0]
-        for _ in range(0 if work.sweeps_across else work.lanes.bit_length() - 1):
-            lower, upper = (trees.each(lambda value, half=half: value.split(2)[half], gathered) for half in (0, 1))
-            gathered = lower.merge(upper)
-        self.partials.store(row, gathered)
+        self.partials.store(row, gathered if work.sweeps_across else merge_lanes(gathered, work.lanes))
+
+
+def merge_lanes(summary: Any, lanes: int) -> Any:
+    for _ in range(lanes.bit_length() - 1):
+        lower, upper = (trees.each(lambda value, half=half: value.split(2)[half], summary) for half in (0, 1))
+        summary = lower.merge(upper)
+    return summary
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    """The summary of a sweep that only adds up terms."""
+
+    total: Total
+
+    @staticmethod
+    def empty(work: Work) -> Tally:
+        return Tally(Total.zero(work.dtype, work.lanes))
+
+    def plus(self, terms: list[Value]) -> Tally:
+        return Tally(self.total.plus(pairwise_sum(terms)))
+
+    def merge(self, other: Tally) -> Tally:
+        return Tally(self.total.merge(other.total))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,9 +275,9 @@ def _sweep_block(work: Work, block: Int, prepare: Any, make_step: Any) -> None:
         index += 1
 
 
-def _block_body(variant: Any, read: Any, step: type[Step], owner: Int, block: Int, own_workspace: Int) -> None:
-    work = Work(variant, read, owner)
-    with simd.when(owner != own_workspace):  # another core has just written these; fetch them all at once
+def _block_body(variant: Any, read: Any, source: int, step: type[Step], owner: Int, block: Int, own: Int) -> None:
+    work = Work(variant, read, owner, source)
+    with simd.when(owner != own):  # another core has just written these; fetch them all at once
         for offset in range(0, HEADER_BYTES + 256, 64):
             memory.prefetch(owner + offset)
     _sweep_block(work, block, step.prepare, step.on)
@@ -261,8 +290,10 @@ def _run_blocks(body: Int, workspace: Int, blocks: Int) -> None:
 
 
 def sweep(work: Work, step: type[Step]) -> None:
-    plan, body = work.plan, address_of(_block_body, work.variant, work.read, step, words=3)
-    loop = Loop(body, 0, work.workspace, plan.blocks, plan.block_threads, plan.batch, plan.flushes_subnormals)
+    plan, body = work.plan, address_of(_block_body, work.variant, work.read, work.source, step, words=3)
+    loop = Loop(
+        body, 0, work.workspace, plan.blocks, plan.block_threads, plan.batch, plan.flushes_subnormals, plan.team
+    )
     simd.choose(
         plan.block_threads == 1,
         lambda: _run_blocks(body, work.workspace, plan.blocks),

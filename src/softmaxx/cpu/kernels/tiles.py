@@ -13,7 +13,7 @@ from softmaxx.cpu.codegen.bridge import compiled
 from softmaxx.cpu.codegen.memory import Record, load, store
 from softmaxx.cpu.codegen.simd import Flag, Int, Value, emit, minimum
 from softmaxx.cpu.kernels.runtime import Call
-from softmaxx.cpu.records import HEADER_BYTES, WORD, Operand, Plan, Pool, Variant
+from softmaxx.cpu.records import HEADER_BYTES, TABLE_ROW_BYTES, WORD, Operand, Plan, Pool, Variant
 
 _CURRENT_OFFSET, _PENDING_OFFSET = 128, 320  # of the tiles' records in the header
 
@@ -21,6 +21,7 @@ _CURRENT_OFFSET, _PENDING_OFFSET = 128, 320  # of the tiles' records in the head
 class Header(NamedTuple):
     plan: int
     pool: int
+    call: int
     avoids_guessing: int
 
 
@@ -33,7 +34,10 @@ class TileRecord(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spot:
-    """Where one vector lies. Its lanes run along the row or across rows, and `count` of them exist (None: all)."""
+    """Where one vector lies. Its lanes run along the row or across rows, and `count` of them exist (None: all).
+
+    Across rows, `column` may be a vector that gives each row its own.
+    """
 
     row: Int
     column: Int
@@ -61,7 +65,12 @@ class View:
         return access, self.address + spot.row * strides[1] + spot.column * strides[0], strides[spot.across]
 
     def load(self, spot: Spot) -> Value:
-        (access, address, stride), storage = self._locate(spot), elements.storage(self.operand.dtype)
+        storage = elements.storage(self.operand.dtype)
+        if getattr(spot.column, "lanes", 0):
+            rows = spot.row + minimum(simd.vector(range(self.lanes), simd.I64), spot.count - 1)
+            offsets = rows * self.row_stride + spot.column * self.column_stride
+            return elements.decode(memory.gather_at(self.address, offsets, storage), self.operand.dtype)
+        access, address, stride = self._locate(spot)
         if access == "adjacent":
             stored = load(address, storage, self.lanes, spot.count)
         elif access == "repeated":
@@ -153,12 +162,14 @@ class Work:
     """One thread's state, all of it in that thread's workspace.
 
     It holds the current tile and the pending one, whose results are known but not yet written.
-    `read(views, spot, dtype)` is the kernel's own way from operands to the vectors it computes on.
+    `read(views, spot, dtype)` is the kernel's own way from operands to the vectors it computes on, and
+    `source` says which of those are the logits in hand.
     """
 
     variant: Variant
     read: Callable[[Views, Spot, np.dtype], tuple[Value, ...]]
     workspace: Int
+    source: int = 0
 
     @property
     def dtype(self) -> np.dtype:
@@ -191,6 +202,10 @@ class Work:
     @property
     def pool(self) -> Record:
         return Record(Pool, self.header.pool)
+
+    @property
+    def call(self) -> Record:
+        return Record(Call, self.header.call)
 
     @property
     def current(self) -> Record:
@@ -227,7 +242,7 @@ class Work:
 
     def open_tile(self, call_address: Int, index: Int) -> None:
         call = Record(Call, call_address)
-        self.header.set(plan=call.plan, pool=call.pool)
+        self.header.set(plan=call.plan, pool=call.pool, call=call_address)
         plan, rows = self.plan, self.dimension(0)
         slab, position = index // plan.tiles_per_slab, index % plan.tiles_per_slab
         if self.is_ragged:  # its slabs are interleaved in memory, so visit them in turn
@@ -246,7 +261,9 @@ class Work:
         self.pending.set(rows=0)
 
     def table(self, number: Int, example: Any) -> Table:
-        return Table(self.workspace + HEADER_BYTES + number * self.plan.table_bytes, trees.flatten(example)[0])
+        shape, values = trees.flatten(example)
+        assert sum(value.dtype.itemsize for value in values) <= TABLE_ROW_BYTES
+        return Table(self.workspace + HEADER_BYTES + number * self.plan.table_bytes, shape)
 
     def buffer(self, number: int, first_column: Int = 0) -> Buffer:
         """Tile-sized scratch memory, in the order that sweeps visit it."""
@@ -259,17 +276,25 @@ class Work:
         """The first column of a vector's worth of the current tile's rows."""
         return Spot(row, 0, minimum(self.lanes, self.current.rows - row), True)
 
+    def per_row(self, name: str, row: Int, default: float) -> Value:
+        """An input's numbers for a vector's worth of rows, in float64."""
+        if not self.has(name):
+            return simd.constant(default, simd.F64, self.lanes)
+        return self.views(self.current)[name].load(self.rows_from(row)).to(simd.F64)
+
+    def store_per_row(self, name: str, row: Int, results: Value) -> None:
+        self.views(self.current)[name].store(self.rows_from(row), results)
+
     def temperature(self, row: Int) -> Value | None:
-        if not self.has("temperature"):
-            return None
-        return self.views(self.current)["temperature"].load(self.rows_from(row)).to(simd.F64)
+        return self.per_row("temperature", row, 1.0) if self.has("temperature") else None
 
     def tolerance(self) -> float:
         """The relative error allowed to polynomials."""
         if self.variant.options == "approx":
             return 3e-4
-        result = next(operand for operand in self.variant.operands if operand.name in ("out", "logsumexp"))
-        return 2.0**-14 if elements.storage(result.dtype).itemsize == 2 else float(np.finfo(self.dtype).eps) / 3
+        results = [operand for operand in self.variant.operands if operand.name in ("out", "logsumexp", "losses")]
+        is_half = all(elements.storage(result.dtype).itemsize == 2 for result in results)
+        return 2.0**-14 if is_half else float(np.finfo(self.dtype).eps) / 3
 
     def holds_for_rows(self, condition: Value, row: Int) -> Flag:
         return (condition | ~memory.first_lanes(self.rows_from(row).count, self.lanes)).all()

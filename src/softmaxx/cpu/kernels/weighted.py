@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -13,9 +12,8 @@ from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
 from softmaxx.cpu.kernels.packing import pack
 from softmaxx.cpu.kernels.scaling import Scaling, distance
-from softmaxx.cpu.kernels.sweeps import Reduction, summarise, sweep
+from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
-from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
 
 _TOLERANCE = 2.0**-55
@@ -38,25 +36,13 @@ def _tops(work: Work) -> Table:
     return work.table(0, Top.empty(work))
 
 
-@dataclasses.dataclass(frozen=True)
-class WeightedSum:
-    total: Total
-
-    @staticmethod
-    def empty(work: Work) -> WeightedSum:
-        return WeightedSum(Total.zero(F64, work.lanes))
-
-    def merge(self, other: WeightedSum) -> WeightedSum:
-        return WeightedSum(self.total.merge(other.total))
-
-
 class Sum(Reduction):
-    summary = WeightedSum
+    summary = Tally
 
     def settings(self, row: Int) -> Value:
         return _tops(self.piece.work).load(row, self.piece.work.sweeps_across).logit
 
-    def absorb(self, gathered: WeightedSum, top: Value, spots: tuple[Spot, ...]) -> WeightedSum:
+    def absorb(self, gathered: Tally, top: Value, spots: tuple[Spot, ...]) -> Tally:
         total = gathered.total
         for spot in spots:
             ranked, logits, weights = self.piece.read(spot, -math.inf)
@@ -64,7 +50,7 @@ class Sum(Reduction):
             scaling = Scaling(top, excess.to(I32).to(F64) + vmath.rounder(F64), None)  # the top's own exp is exact
             exps = where(logits == math.inf, math.inf, scaling.exp(distance(logits, top, None), _TOLERANCE))
             total = total.plus(where(ranked == -math.inf, 0.0, weights * vmath.power_of_two(-excess) * exps))
-        return WeightedSum(total)
+        return Tally(total)
 
 
 def _keep_tops(work: Work, row: Int) -> None:
@@ -72,7 +58,7 @@ def _keep_tops(work: Work, row: Int) -> None:
 
 
 def _finish(work: Work, row: Int) -> None:
-    total, top = summarise(work, WeightedSum, row).total, _tops(work).load(row).logit
+    total, top = summarise(work, Tally, row).total, _tops(work).load(row).logit
     rounded, remainder = total.parts()
     size, sign = abs(rounded), where(rounded > 0.0, 1.0, where(rounded < 0.0, -1.0, abs(rounded)))
     is_tiny = size < 2.0**-1000
@@ -81,10 +67,9 @@ def _finish(work: Work, row: Int) -> None:
     result = top + (log_size - where(is_tiny, float(100 * vmath.LN2), size.full(0.0)))
     result = where(size == 0.0, -math.inf, where(size < math.inf, result, size))
 
-    views, spot = work.views(work.current), work.rows_from(row)
     if work.has("sign"):
-        views["sign"].store(spot, sign)
-    views["logsumexp"].store(spot, result if work.has("sign") else where(sign < 0.0, math.nan, result))
+        work.store_per_row("sign", row, sign)
+    work.store_per_row("logsumexp", row, result if work.has("sign") else where(sign < 0.0, math.nan, result))
 
 
 def exports(variant: Variant) -> dict[str, Any]:

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from typing import Any
 
-from softmaxx.cpu.codegen.simd import F64, Flag, Int, Value, fma, maximum, minimum, where
-from softmaxx.cpu.kernels.exponentials import (
-    WRITERS,
-    distances_from,
-    example_scaling,
-    exponentials,
-)
+import numpy as np
+
+from softmaxx.cpu.codegen.simd import F64, Flag, Value, clip, fma, maximum, minimum, where
+from softmaxx.cpu.kernels.exponentials import distances_from, example_scaling, exponentials
 from softmaxx.cpu.kernels.scaling import Scaling
-from softmaxx.cpu.kernels.sweeps import Piece, Writing
-from softmaxx.cpu.kernels.tiles import Spot, Table, Work
+from softmaxx.cpu.kernels.sweeps import Piece
+from softmaxx.cpu.kernels.tiles import Spot, Work
 
 
 def stashes(work: Work) -> bool:
@@ -25,10 +20,19 @@ def stashes(work: Work) -> bool:
     return work.variant.stashes and work.has("out") and (work.variant.options != "log" or is_dear)
 
 
+def saturated(work: Work, scale: Value) -> Value:
+    """In the type of the work, and finite, so that 0 times it is 0."""
+    return clip(scale, float(np.finfo(work.dtype).max)).to(work.dtype)
+
+
 @dataclasses.dataclass(frozen=True)
 class ProbabilityWriter:
     factor: Value
     scaling: Scaling | None  # None if the exponentials wait in the stash
+
+    @staticmethod
+    def example(work: Work) -> ProbabilityWriter:
+        return ProbabilityWriter(work.full(0), None if stashes(work) else example_scaling(work))
 
     @staticmethod
     def of(work: Work, total: Value, scaling: Scaling) -> ProbabilityWriter:
@@ -38,14 +42,34 @@ class ProbabilityWriter:
         factor = where(falls_short, (factor.bits + 1).view(work.dtype), factor)
         return ProbabilityWriter(factor, None if stashes(work) else scaling)
 
-    def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
+    def uncapped(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
         if self.scaling is None:
-            exps = [piece.stash.load(spot) for spot in spots]
-        else:
-            exps = exponentials(
-                piece.work, [piece.read(spot, -math.inf)[0] for spot in spots], self.scaling, is_extreme
-            )
-        return [minimum(1.0, exp * self.factor) for exp in exps]
+            return [piece.stash.load(spot) * self.factor for spot in spots]
+        return [exp * self.factor for exp in exponentials(piece.work, piece.logits(spots), self.scaling, is_extreme)]
+
+    def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
+        return [minimum(1.0, each) for each in self.uncapped(piece, spots, is_extreme)]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledWriter:
+    """Probabilities times a number for each row. A large one applies first, so that nothing underflows on the way."""
+
+    lifted: ProbabilityWriter
+    rest: Value
+
+    @staticmethod
+    def example(work: Work) -> ScaledWriter:
+        return ScaledWriter(ProbabilityWriter.example(work), work.full(0))
+
+    @staticmethod
+    def of(work: Work, total: Value, scaling: Scaling, scale: Value) -> ScaledWriter:
+        lift = minimum(2.0**100, maximum(abs(scale), 1.0))
+        lifted = ProbabilityWriter((lift / maximum(1.0, total)).to(work.dtype), None if stashes(work) else scaling)
+        return ScaledWriter(lifted, saturated(work, scale / lift))
+
+    def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
+        return [each * self.rest for each in self.lifted.uncapped(piece, spots, is_extreme)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,34 +79,9 @@ class LogWriter:
     scaling: Scaling
 
     def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
-        logits = [piece.stash.load(spot) if stashes(piece.work) else piece.read(spot, -math.inf)[0] for spot in spots]
+        logits = [piece.stash.load(spot) for spot in spots] if stashes(piece.work) else piece.logits(spots)
         tempering = self.scaling.tempering
         distances = distances_from(logits, self.top, self.scaling, is_extreme, [each - self.top for each in logits])
         if tempering is None:
             return [each - self.log_sum for each in distances]
         return [fma(each, tempering.inverse, -self.log_sum) for each in distances]
-
-
-def writer_table(work: Work) -> Table:
-    blank, scaling = work.full(0), example_scaling(work)
-    if work.variant.options == "log":
-        return work.table(WRITERS, LogWriter(blank, blank, scaling))
-    return work.table(WRITERS, ProbabilityWriter(blank, None if stashes(work) else scaling))
-
-
-@dataclasses.dataclass(frozen=True)
-class Write(Writing):
-    """Writes the pending tile."""
-
-    writers: Table
-    is_extreme: Flag
-
-    @classmethod
-    def on(cls, work: Work, block: Int, index: Int) -> Write:
-        return cls(Piece.of(work, work.pending, index), writer_table(work), work.pending.is_extreme != 0)
-
-    def begin(self, row: Int) -> Any:
-        return self.writers.load(row, self.piece.work.sweeps_across)
-
-    def results(self, writer: Any, spots: tuple[Spot, ...]) -> list[Value]:
-        return writer.results(self.piece, spots, self.is_extreme)

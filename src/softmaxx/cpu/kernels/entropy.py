@@ -1,0 +1,69 @@
+"""Entropy, as log_sum plus the mean gap under the row's own softmax, and its gradient. No term is negative.
+
+With the option "gap", the result is the mean gap alone.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from softmaxx.cpu.codegen.simd import Int, Value
+from softmaxx.cpu.kernels import totals
+from softmaxx.cpu.kernels.distributions import Distribution, Slope, find_distributions, times
+from softmaxx.cpu.kernels.logits import read_logits
+from softmaxx.cpu.kernels.packing import pack, write
+from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Tally, Writing, summarise, sweep
+from softmaxx.cpu.kernels.tiles import Spot, Work, for_rows
+from softmaxx.cpu.records import Variant
+
+
+def _distribution(work: Work, row: Int) -> Distribution:
+    return Distribution.table(work).load(row, work.sweeps_across)
+
+
+def _moments(piece: Piece, distribution: Distribution, spots: tuple[Spot, ...], centre: Any = None) -> list[Value]:
+    """p * (gap - centre)."""
+    logits, is_extreme = piece.logits(spots), piece.work.current.is_extreme != 0
+    gaps = [gap if centre is None else gap - centre for gap in distribution.gaps(logits, is_extreme)]
+    return list(map(times, distribution.probabilities(piece.work, logits, is_extreme), gaps))
+
+
+class SumGaps(Reduction):
+    summary = Tally
+
+    def settings(self, row: Int) -> Distribution:
+        return _distribution(self.piece.work, row)
+
+    def absorb(self, tally: Tally, distribution: Distribution, spots: tuple[Spot, ...]) -> Tally:
+        return tally.plus(_moments(self.piece, distribution, spots))
+
+
+class Write(Writing):
+    def begin(self, row: Int) -> tuple[Distribution, Slope]:
+        work = self.piece.work
+        return _distribution(work, row), Slope.table(work).load(row, work.sweeps_across)
+
+    def results(self, settings: tuple[Distribution, Slope], spots: tuple[Spot, ...]) -> list[Value]:
+        distribution, slope = settings
+        return [times(slope.scale, each) for each in _moments(self.piece, distribution, spots, slope.centre)]
+
+
+def _finish(work: Work, row: Int) -> None:
+    mean_gap, log_sum = summarise(work, Tally, row).total.value(), Distribution.table(work).load(row).log_sum
+    work.store_per_row("losses", row, mean_gap if work.variant.options == "gap" else mean_gap + log_sum)
+    if work.has("out"):
+        Slope.keep(work, row, totals.gradient_scale(work, row, mean_gap.full(1)), mean_gap)
+
+
+def exports(variant: Variant) -> dict[str, Any]:
+    def run_tile(call: Int, index: Int, workspace: Int) -> None:
+        work = Work(variant, read_logits, workspace)
+        work.open_tile(call, index)
+        pack(work)
+        find_distributions(work)
+        sweep(work, SumGaps)
+        for_rows(_finish, work)
+        if work.has("out"):
+            write(work, Write)
+
+    return {"run_tile": run_tile}

@@ -1,0 +1,89 @@
+"""Sums and means of a loss over all rows. One thread adds them in a fixed order, so the thread count has no say.
+
+A loss kernel's options name its reduction. It stores each row's loss in "losses", and the total goes to "loss".
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from softmaxx.cpu.codegen import memory, simd
+from softmaxx.cpu.codegen.bridge import compiled
+from softmaxx.cpu.codegen.simd import F64, Int, Value, where
+from softmaxx.cpu.kernels.sweeps import merge_lanes
+from softmaxx.cpu.kernels.tiles import Spot, Work
+from softmaxx.cpu.kernels.vmath import Total
+from softmaxx.cpu.records import Variant
+
+RowTerm = Callable[[Work, Int], Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Running:
+    term: RowTerm
+    total: Total
+
+    def open_slab(self, work: Work, call: Int, slab: Int) -> None:
+        work.open_tile(call, slab * work.plan.tiles_per_slab)
+        work.current.set(rows=work.dimension(0).size)
+
+    def plus_rows(self, work: Work, row: Int) -> _Running:
+        exists = memory.first_lanes(work.rows_from(row).count, work.lanes)
+        return _Running(self.term, self.total.plus(where(exists, self.term(work, row), 0.0)))
+
+
+@compiled
+def _add_all_rows(running: _Running, work: Work, call: Int) -> _Running:
+    for slab in range(work.plan.tiles // work.plan.tiles_per_slab):
+        running.open_slab(work, call, slab)
+        row, rows = 0, work.current.rows
+        while row < rows:
+            running = running.plus_rows(work, row)
+            row += work.lanes
+    return running
+
+
+def _sum_over_rows(term: RowTerm, work: Work, call: Int) -> Value:
+    work.open_tile(call, simd.constant(0))
+    running = _add_all_rows(_Running(term, Total.zero(work.dtype, work.lanes)), work, call)
+    return merge_lanes(running.total, work.lanes).value().lane(0)
+
+
+def _averaged(work: Work, amount: Value) -> Value:
+    if work.variant.options != "mean":
+        return amount
+    weight = work.call.shared.view(F64)
+    return where(weight == 0.0, 0.0 * amount, amount / weight)
+
+
+def sample_weights(work: Work, row: Int) -> Value:
+    return work.per_row("sample_weight", row, 1.0)
+
+
+def gradient_scale(work: Work, row: Int, weights: Value) -> Value:
+    """What multiplies the gradient of a row's unweighted loss with respect to logits / temperature."""
+    scale = _averaged(work, weights) * work.per_row("grad_scale", row, 1.0) / work.per_row("temperature", row, 1.0)
+    return where(weights == 0.0, 0.0, scale)
+
+
+def _losses(work: Work, row: Int) -> Value:
+    return work.per_row("losses", row, 0.0)
+
+
+def exports(variant: Variant, read: Any, weights: RowTerm = sample_weights) -> dict[str, Any]:
+    """`weights` gives what each row adds to a mean's divisor."""
+
+    def prologue(call: Int, workspace: Int) -> None:
+        work = Work(variant, read, workspace)
+        weight = _sum_over_rows(weights, work, call)
+        work.call.set(shared=weight.bits)
+
+    def epilogue(call: Int, workspace: Int) -> None:
+        work = Work(variant, read, workspace)
+        loss = _averaged(work, _sum_over_rows(_losses, work, call))
+        work.views(work.current)["loss"].store(Spot(0, 0, simd.constant(1), True), loss.broadcast(work.lanes))
+
+    exported: dict[str, Any] = {"prologue": prologue} if variant.options == "mean" else {}
+    return exported | ({"epilogue": epilogue} if any(each.name == "loss" for each in variant.operands) else {})

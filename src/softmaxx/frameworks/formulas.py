@@ -1,0 +1,31 @@
+"""What an Op's formula knows of its rows."""
+
+from typing import Any
+
+from softmaxx.frameworks import Shape
+
+
+class Rows:
+    """Reductions along the axes of a call.
+
+    A formula's inputs all have x's rank, or are Python floats. Its results for each row keep that rank too.
+    From `xp` it may use only what NumPy, PyTorch and JAX spell alike.
+    """
+
+    def __init__(self, xp: Any, axes: Shape) -> None:
+        self.xp, self.axes = xp, axes
+
+    def sum(self, values: Any) -> Any:
+        return self.xp.sum(values, axis=self.axes, keepdims=True) if self.axes else values
+
+    def max(self, values: Any) -> Any:
+        return self.xp.amax(values, axis=self.axes, keepdims=True) if self.axes else values
+
+    def spread(self, per_row: Any) -> Any:
+        """A number for each row, in a form that broadcasts against the entries."""
+        return per_row
+
+    def columns(self, values: Any) -> Any:
+        """Each entry's place along the one axis."""
+        shape = [size if i in self.axes else 1 for i, size in enumerate(values.shape)]
+        return self.xp.reshape(self.xp.arange(values.shape[self.axes[0]], device=values.device), shape)

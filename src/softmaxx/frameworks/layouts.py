@@ -1,0 +1,130 @@
+"""Decides where a call's results lie in memory, and binds its CPU kernel. Done once for each layout."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from softmaxx.cpu import calls, rows, threads
+from softmaxx.frameworks import Axis, Op, Result, Role, Shape, shapes
+from softmaxx.frameworks.shapes import Geometry
+
+MOST_REMEMBERED = 4096
+
+
+class Array(NamedTuple):
+    name: str
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: np.dtype
+
+    @property
+    def outline(self) -> shapes.Input:
+        return shapes.Input(self.name, self.shape, type_name(self.dtype))
+
+
+class Binding(NamedTuple):
+    """`run` takes the inputs, then an array for each of the results. It is None if there is nothing to add up."""
+
+    run: Callable[..., None] | None
+    results: list[Array]
+
+
+@functools.lru_cache(maxsize=64)  # NumPy takes a microsecond to say
+def type_name(dtype: np.dtype) -> str:
+    return dtype.name if dtype.name in shapes.REALS else str(dtype)
+
+
+def result_strides(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> Shape:
+    """In elements. Results are dense, with their axes in the same order in memory as x's."""
+    shape = geometry.shape_of(result, keepdims=True)
+    strides, step = [0] * len(shape), 1
+    padded = (0,) * (len(shape) - len(x_strides)) + tuple(x_strides)
+    for axis in sorted(reversed(range(len(shape))), key=lambda i: rows.nearness(padded[i])):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(
+        each for i, each in enumerate(strides) if keepdims or result.extent != "rows" or i not in geometry.axes
+    )
+
+
+def _spread(array: Array, aligned: Shape) -> Shape:
+    """The strides against x's shape, which are 0 where the array broadcasts."""
+    spanning = iter(stride for size, stride in zip(array.shape, array.strides, strict=True) if size != 1)
+    return tuple(0 if size == 1 else next(spanning) for size in aligned)
+
+
+def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> calls.Argument:
+    strides = _spread(array, aligned)
+    if array.shape == geometry.shape == aligned:  # keeps the strides of lone axes, which tell how it was sliced
+        strides = array.strides
+    return calls.Argument(array.name, array.dtype, strides, op.role(array.name) in (Role.PER_ROW, Role.LABELS))
+
+
+def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> tuple[Array, calls.Argument]:
+    dtype = np.dtype(geometry.dtype_of(result))
+    strides = tuple(each * dtype.itemsize for each in result_strides(geometry, result, x_strides, keepdims))
+    array = Array(result.name, geometry.shape_of(result, keepdims), strides, dtype)
+    if result.extent != "entries":
+        strides = _spread(array, geometry.row_shape if result.extent == "rows" else (1,) * len(geometry.shape))
+    return array, calls.Argument(result.name, dtype, strides, result.extent != "entries")
+
+
+def bind(
+    op: Op,
+    arrays: Sequence[Array],
+    axis: Axis,
+    dtype: str | None,
+    keepdims: bool,
+    crew: threads.Crew,
+    default_float: str,
+) -> Binding | None:
+    """The last array may be "out", which is then the first result. Returns None if it must be filled by a copy."""
+    inputs = [array for array in arrays if array.name != "out"]
+    outlines = [array.outline for array in inputs]
+    geometry = shapes.measure(op, outlines, axis, dtype, default_float)
+    aligned = shapes.align(op, outlines, geometry)
+    arguments = [_argument(op, array, shape, geometry) for array, shape in zip(inputs, aligned, strict=True)]
+    placed = [_place(geometry, result, inputs[0].strides, keepdims) for result in op.results]
+    results, arguments = [array for array, _ in placed], arguments + [argument for _, argument in placed]
+    layout = _layout(geometry, arguments)
+    if len(arrays) > len(inputs):
+        results[0] = out = arrays[-1]
+        check_out(out, geometry)
+        arguments[len(inputs)] = calls.Argument("out", out.dtype, out.strides, False)
+        natural, layout = layout, _layout(geometry, arguments)
+        if [size for size, _ in layout.reduced] != [size for size, _ in natural.reduced]:
+            return None  # these fix the order of a row's sum, which `out` must not change
+
+    run = None if 0 in geometry.shape else calls.bind(op.kernel, np.dtype(geometry.work_dtype), layout, arguments, crew)
+    if op.results[-1].is_scratch:
+        scratch = results.pop()
+        run = run and functools.partial(_run_with_scratch, run, math.prod(scratch.shape), scratch.dtype)
+    return Binding(run, results)
+
+
+def _run_with_scratch(run: Callable[..., None], size: int, dtype: np.dtype, *operands: Any) -> None:
+    run(*operands, np.empty(size, dtype))
+
+
+def _layout(geometry: Geometry, arguments: Sequence[calls.Argument]) -> rows.Layout:
+    return rows.arrange(geometry.shape, geometry.axes, [each.strides for each in arguments])
+
+
+def check_out(out: Array, geometry: Geometry) -> None:
+    shapes.check_out(out.shape, type_name(out.dtype), geometry)
+    if 0 not in out.shape and _overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
+        raise ValueError(f"out has strides of {out.strides} bytes, so its entries share memory; pass a fresh array")
+
+
+def _overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    dimensions = sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1)
+    extent, nested = itemsize, True
+    for stride, size in dimensions:
+        nested &= stride >= extent
+        extent += stride * (size - 1)
+    if nested or extent < itemsize * math.prod(shape):
+        return not nested
+    offsets = functools.reduce(np.add.outer, (stride * np.arange(size) for stride, size in dimensions))
+    return bool((np.diff(np.sort(offsets, axis=None)) < itemsize).any())

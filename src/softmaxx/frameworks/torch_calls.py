@@ -1,0 +1,61 @@
+"""A call on tensors, and the portable way to run it: its op's formula, on the tensors' own device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from softmaxx.frameworks import Axis, Op, Role, shapes
+from softmaxx.frameworks.formulas import Rows
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def outline(name: str, value: Tensor | float) -> shapes.Input:
+    if isinstance(value, Tensor):
+        return shapes.Input(name, tuple(value.shape), dtype_name(value.dtype))
+    return shapes.Input(name, (), "float64")
+
+
+class Call(NamedTuple):
+    """All but the inputs' values, which are tensors or floats."""
+
+    op: Op
+    names: tuple[str, ...]
+    axis: Axis
+    dtype: str | None
+    keepdims: bool
+
+    def measure(self, inputs: Sequence[shapes.Input]) -> shapes.Geometry:
+        return shapes.measure(self.op, inputs, self.axis, self.dtype, dtype_name(torch.get_default_dtype()))
+
+    def outlines(self, values: Sequence[Any]) -> list[shapes.Input]:
+        return [outline(name, value) for name, value in zip(self.names, values, strict=True)]
+
+    def by_formula(self, *values: Any) -> tuple[Tensor, ...]:
+        op, inputs = self.op, self.outlines(values)
+        geometry = self.measure(inputs)
+        work = getattr(torch, geometry.work_dtype)
+        if values[0].device.type == "mps":  # it has no float64
+            work = torch.float32
+        arrays = {}
+        for name, value, shape in zip(self.names, values, shapes.align(op, inputs, geometry), strict=True):
+            arrays[name] = _for_formula(op, name, value.reshape(shape), work) if isinstance(value, Tensor) else value
+        x = arrays.pop("x").expand(geometry.shape)
+        if any(geometry.shape[i] == 0 for i in geometry.axes):
+            results = [x.sum(geometry.axes, keepdim=True) + result.empty for result in op.returned]
+        else:
+            results = op.formula(Rows(torch, geometry.axes), x, **arrays)
+        return tuple(
+            value.reshape(geometry.shape_of(result, self.keepdims)).to(getattr(torch, geometry.dtype_of(result)))
+            for value, result in zip(results, op.returned, strict=True)
+        )
+
+
+def _for_formula(op: Op, name: str, value: Tensor, work: torch.dtype) -> Tensor:
+    if op.role(name) is Role.LABELS:  # no label may wrap round to ignore_index
+        return value.long().clamp(min=-1) if value.dtype == torch.uint64 else value.long()
+    return value if name == "where" else value.to(work)

@@ -1,0 +1,107 @@
+"""Temperature scaling.
+
+A logit's gap is how far it lies below its row's largest. The cross-entropy is least at the temperature where the
+gap that the model expects equals the labels' own, on average. The expected gap only rises with the temperature.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import Op, Role, numpy
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.frameworks.numpy_inputs import float_type
+from softmaxx.ops import checks
+from softmaxx.ops.cross_entropy import cross_entropy
+from softmaxx.ops.formulas import distribution
+from softmaxx.ops.losses import LOSSES
+
+_IGNORED = -100
+_PRECISION = 1e-7  # in the log of the temperature
+_LOG_RANGE = 700.0
+
+
+def _expected_gap(rows: Rows, x: Any, temperature: Any) -> list[Any]:
+    found = distribution(rows, x, temperature)
+    return [rows.sum(found.p * (rows.max(found.log_p) - found.log_p))]
+
+
+_EXPECTED_GAP = Op(  # in units of the temperature
+    "expected_gap", Kernel("entropy", "gap", True), _expected_gap, (LOSSES,), {"temperature": Role.PER_ROW}
+)
+
+
+def fit_temperature(logits: Any, labels: Any) -> float:
+    """The temperature T that minimises cross_entropy(logits, labels, temperature=T). Fit it on held-out data.
+
+    Args:
+        logits: Scores with the classes on the last axis. A 1-D array holds binary scores, whose calibrated
+            probability is then sigmoid(score / T).
+        labels: An integer for each row, or -100 to leave that row out.
+
+    Raises:
+        ValueError: If no finite temperature above 0 is best: every label is a top class, or the logits do no
+            better than a uniform guess.
+    """
+    logits, labels = _checked(checks.host_array("logits", logits), checks.host_array("labels", labels))
+    counts = labels != _IGNORED
+    at_labels = np.take_along_axis(logits, np.where(counts, labels, 0)[..., None], -1)[..., 0]
+    label_gap = float((logits.max(-1)[counts].astype(np.float64) - at_labels[counts].astype(np.float64)).mean())
+    if label_gap == 0:
+        raise ValueError(
+            "no temperature is best: every label is its row's top class, so the loss never rises as the "
+            "temperature falls to 0; fit on held-out data that has some mistakes"
+        )
+
+    def misfit(log_temperature: float) -> float:
+        gaps = numpy.apply(_EXPECTED_GAP, logits, {"temperature": math.exp(log_temperature)}, -1, None, None, False)
+        expected = float(gaps[counts].mean(dtype=np.float64))
+        return math.log(expected) + log_temperature - math.log(label_gap) if expected else -math.inf
+
+    hottest = min(math.log(label_gap) + 28, _LOG_RANGE)  # every row is as good as uniform there
+    if misfit(hottest) < 1e-6:
+        raise ValueError(
+            "no finite temperature is best: the logits fit the labels no better than a uniform guess; "
+            "check that the labels and the classes are in the same order"
+        )
+    return math.exp(_root(misfit, -_LOG_RANGE, hottest, start=math.log(label_gap)))
+
+
+def _checked(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if np.ma.isMaskedArray(logits):
+        logits = np.ma.filled(logits.astype(float_type(logits.dtype)), np.nan if logits.ndim == 1 else -np.inf)
+    if logits.ndim == 1:
+        logits = np.stack([np.minimum(-logits.astype(float_type(logits.dtype)), 0), np.minimum(logits, 0)], -1)
+    if not logits.ndim or labels.shape != logits.shape[:-1]:
+        raise ValueError(f"labels has shape {labels.shape}; pass one for each row of logits, {logits.shape[:-1]}")
+    with np.errstate(invalid="ignore"):
+        whole = np.ma.filled(labels.astype(np.int64), _IGNORED)
+    if np.any(whole.astype(np.float64) != labels):
+        raise ValueError(f"labels holds {labels[whole.astype(np.float64) != labels][0]}; pass class numbers")
+    if (whole == _IGNORED).all():
+        raise ValueError("there are no labelled rows to fit a temperature to")
+    losses = cross_entropy(logits, whole, -1, reduction="none")
+    if not np.isfinite(losses).all():
+        row = tuple(map(int, np.argwhere(~np.isfinite(losses))[0]))
+        raise ValueError(f"logits gives a loss of {losses[row]} in row {row} at any temperature; leave that row out")
+    return logits, whole
+
+
+def _root(rising: Callable[[float], float], low: float, high: float, start: float) -> float:
+    """The secant method, which bisects whenever a step leaves the bracket or gains too little."""
+    point, value, slope = start, rising(start), 1.0
+    while True:
+        low, high = (point, high) if value < 0 else (low, point)
+        step = -value / slope if slope > 0 else math.inf
+        if abs(value) < _PRECISION and abs(step) < _PRECISION:
+            return point + step
+        following = point + step if low < point + step < high else (low + high) / 2
+        if high - low < _PRECISION:
+            return following
+        found = rising(following)
+        slope = (found - value) / (following - point) if math.isfinite(value) else 1.0
+        slope = slope if abs(found) < 0.9 * abs(value) else 0.0
+        point, value = following, found

@@ -1,0 +1,202 @@
+"""Cross-entropy of logits against labels or probabilities."""
+
+import functools
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from softmaxx.frameworks import Role
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.ops import checks
+from softmaxx.ops.formulas import distribution, read_logits
+from softmaxx.ops.losses import REDUCTIONS, LossOps, Terms, for_reduction, loss_ops, scaled
+
+
+def _terms(
+    has_labels: bool,
+    rows: Rows,
+    x: Any,
+    target: Any,
+    *,
+    where: Any = None,
+    weight: Any = 1.0,
+    temperature: Any = 1.0,
+    ignore_index: Any = None,
+    label_smoothing: Any = None,
+) -> Terms:
+    xp, logits = rows.xp, read_logits(rows, x, where=where)
+    row_weights = factor = xp.ones_like(rows.max(logits))
+    if has_labels:
+        is_ignored, is_label = target == int(ignore_index), rows.columns(logits) == target
+        logits, target = xp.where(is_ignored, 0.0, logits), xp.where(is_label, xp.ones_like(logits), 0.0)
+        factor = xp.where(is_ignored, 0.0, xp.where(rows.sum(target) == 0, math.nan, factor))
+        row_weights = xp.where(is_ignored, 0.0, rows.sum(target * weight))
+    if label_smoothing is not None:
+        live = xp.where(logits == -math.inf, 0.0, xp.ones_like(logits))
+        target = target * (1 - label_smoothing) + live * label_smoothing / xp.clip(rows.sum(live), 1, None)
+    masses, found = target * weight * factor, distribution(rows, logits, temperature)
+    is_infinite = rows.sum(found.is_impossible & (masses != 0) & (masses == masses)) > 0
+
+    def gradient() -> Any:
+        is_flat = is_infinite & (rows.max(logits) < math.inf)
+        return xp.where(is_flat, 0.0, (found.p * rows.sum(masses) - masses) / temperature)
+
+    losses = -rows.sum(masses * xp.where(found.is_impossible, 0.0, found.log_p))
+    return Terms(xp.where(is_infinite, math.inf, losses), gradient, row_weights)
+
+
+_OPS = {
+    has_labels: {
+        reduction: loss_ops(
+            "cross_entropy_of_labels" if has_labels else "cross_entropy",
+            "cross_entropy",
+            functools.partial(_terms, has_labels),
+            reduction,
+            "logits",
+            {
+                "target": Role.LABELS if has_labels else Role.PROBABILITIES,
+                "weight": Role.PER_CLASS,
+                "ignore_index": Role.PER_ROW,
+                "label_smoothing": Role.PER_ROW,
+            },
+            {},
+        )
+        for reduction in REDUCTIONS
+    }
+    for has_labels in (False, True)
+}
+
+
+def cross_entropy(
+    logits: Any,
+    target: Any,
+    axis: int | None = None,
+    *,
+    temperature: Any = 1.0,
+    where: Any = None,
+    weight: Any = None,
+    sample_weight: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Any:
+    """-sum(target * log_softmax(logits / temperature)) along `axis`, with nothing of the logits' size allocated.
+
+    A label on a class that is -inf or dropped gives +inf. The loss of half-type logits is float32.
+
+    Args:
+        logits: Unnormalised scores.
+        target: Integer labels, in the logits' shape without `axis`; or float probabilities, in the logits' shape.
+        axis: The class axis. For one or two dimensions it defaults to the last. Above that it is required.
+        temperature: Finite and above 0. A scalar, or one per row.
+        where: Booleans that broadcast. A class counts as -inf where this is False.
+        weight: One for each class, as in PyTorch.
+        sample_weight: One for each row. A row of weight 0 adds nothing, whatever it holds.
+        ignore_index: A row with this label adds nothing, whatever it holds.
+        label_smoothing: The part of the target, from 0 to 1, to spread evenly over the classes that are not -inf.
+        reduction: "mean", "sum" or "none". The mean divides by the rows' total weight, and is 0 if that is 0.
+
+    See also:
+        cross_entropy_and_grad, distillation_loss
+    """
+    ops, logits, others, axis = _arguments(
+        logits, target, axis, temperature, where, weight, sample_weight, ignore_index, label_smoothing, reduction
+    )
+    framework = framework_of(type(logits))
+    loss = framework.apply(ops.value, logits, others, axis, None, None, False)
+    _explain_nan(framework.peek(loss), logits, others, axis)
+    return loss
+
+
+def cross_entropy_and_grad(
+    logits: Any,
+    target: Any,
+    axis: int | None = None,
+    *,
+    temperature: Any = 1.0,
+    where: Any = None,
+    weight: Any = None,
+    sample_weight: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    grad_scale: Any = 1.0,
+    out: Any = None,
+) -> tuple[Any, Any]:
+    """`cross_entropy`, and its gradient with respect to the logits, from one pass. The gradient keeps their type.
+
+    With reduction="none", each row has the gradient of its own loss.
+
+    Args:
+        grad_scale: Multiplies the gradient before it is rounded. A scalar, or one per row.
+        out: Where to write the gradient. It may be `logits`.
+    """
+    ops, logits, others, axis = _arguments(
+        logits, target, axis, temperature, where, weight, sample_weight, ignore_index, label_smoothing, reduction
+    )
+    framework = framework_of(type(logits))
+    if out is not None:  # afterwards would be too late
+        _check_labels(logits, others, axis)
+    grad, loss = framework.apply(ops.grad_and_value, logits, scaled(others, grad_scale), axis, None, out, False)
+    _explain_nan(framework.peek(loss), logits, others, axis)
+    return loss, grad
+
+
+def _arguments(
+    logits: Any,
+    target: Any,
+    axis: Any,
+    temperature: Any,
+    where: Any,
+    weight: Any,
+    sample_weight: Any,
+    ignore_index: Any,
+    label_smoothing: Any,
+    reduction: Any,
+) -> tuple[LossOps, Any, dict[str, Any], int]:
+    logits, target = checks.array("logits", logits), checks.array("target", target)
+    rank = logits.ndim
+    if not rank:
+        raise ValueError("logits is a scalar; pass a score for each class")
+    if axis is None and rank > 2:
+        mend = "say which holds the classes: axis=1 as in PyTorch, or axis=-1"
+        raise ValueError(f"logits has {rank} axes, in shape {tuple(logits.shape)}; {mend}")
+    has_labels, others = target.ndim != rank, {"target": target}
+    if not (where is weight is sample_weight is None):
+        others |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
+    others |= checks.temperature(temperature)
+    if has_labels:
+        others["ignore_index"] = float(checks.integer("ignore_index", ignore_index))
+    if type(label_smoothing) is not float and not isinstance(label_smoothing, numbers.Real):
+        raise TypeError(f"label_smoothing is {label_smoothing!r}; pass a number from 0 to 1")
+    if label_smoothing != 0:
+        if not 0 < float(label_smoothing) <= 1:
+            raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
+        others["label_smoothing"] = float(label_smoothing)
+    axis = -1 if axis is None else checks.integer("axis", axis)
+    return for_reduction(_OPS[has_labels], reduction), logits, others, axis
+
+
+def _explain_nan(loss: Any, logits: Any, others: dict[str, Any], axis: int) -> None:
+    """A bad label makes its row NaN, so labels need a look only then."""
+    if loss is not None and math.isnan(loss.min(initial=0) if isinstance(loss, np.ndarray) else loss):
+        _check_labels(logits, others, axis)
+
+
+def _check_labels(logits: Any, others: dict[str, Any], axis: int) -> None:
+    target = others["target"]
+    labels = framework_of(type(target)).peek(target)
+    if labels is None or "ignore_index" not in others or not -logits.ndim <= axis < logits.ndim:
+        return
+    labels, classes, ignored = np.asarray(labels), logits.shape[axis], int(others["ignore_index"])
+    if labels.dtype.kind not in "biu" or (labels.min(initial=0) >= 0 and int(labels.max(initial=0)) < classes):
+        return
+    values = labels.astype(np.float64)
+    is_bad = ((values < 0) | (values >= classes)) & (values != ignored)
+    if is_bad.any():
+        index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
+        mend = f"labels for {classes} classes run from 0 to {classes - 1}, or are ignore_index, {ignored}"
+        raise ValueError(f"target is {labels[index]} at index {index}; {mend}")

@@ -1,0 +1,50 @@
+"""The softmax of each row in plain array functions, on which every op's portable formula builds.
+
+Automatic differentiation runs through these, so an infinity is swapped for 0 before anything is multiplied by it.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from softmaxx.frameworks.formulas import Rows
+
+
+class Distribution(NamedTuple):
+    p: Any
+    log_p: Any  # finite where `is_impossible`
+    is_impossible: Any
+    logsumexp: Any
+
+
+def read_logits(rows: Rows, x: Any, bias: Any = None, where: Any = None) -> Any:
+    logits = x if bias is None else x + bias
+    return logits if where is None else rows.xp.where(where, logits, -math.inf)
+
+
+def distribution(rows: Rows, logits: Any, temperature: Any = 1.0) -> Distribution:
+    xp, row_top = rows.xp, rows.max(logits)
+    top = rows.spread(row_top)
+    is_top = (logits == top) & (logits > -math.inf)
+    is_impossible = ((logits == -math.inf) | ((top == math.inf) & ~is_top)) & (top == top)
+    distances = xp.where(is_impossible | xp.isinf(top), 0.0, logits - xp.where(xp.isinf(top), 0.0, top))
+    is_impossible = is_impossible | (distances / temperature == -math.inf)
+    distances = xp.where(is_impossible, 0.0, distances) / temperature
+    exps = xp.where(is_impossible, 0.0, xp.exp(distances))
+
+    # Leaving one top's 1 out of the sum keeps a dominant class's small log.
+    ties = rows.sum(xp.where(is_top, xp.ones_like(logits), 0.0))
+    rest = rows.sum(xp.where(is_top, xp.expm1(distances), exps)) + xp.where(ties > 1, ties - 1, 0.0)
+    log_sum = xp.log1p(rest)
+    is_empty = row_top == -math.inf
+    logsumexp = xp.where(is_empty, -math.inf, xp.where(is_empty, 0.0, row_top) / temperature + log_sum)
+    poison = rows.spread(xp.where((row_top == math.inf) & (ties > 1), math.nan, xp.ones_like(rest)))
+    is_impossible = is_impossible & (poison == 1)
+    return Distribution(
+        exps * poison / rows.spread(1 + rest), (distances - rows.spread(log_sum)) * poison, is_impossible, logsumexp
+    )
+
+
+def times(rows: Rows, weight: Any, amount: Any) -> Any:
+    """A product in which a weight of 0 wins over an infinity or NaN."""
+    xp = rows.xp
+    return weight * xp.where((weight == 0) & ~xp.isfinite(amount), 0.0, amount)

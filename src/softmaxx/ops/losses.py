@@ -1,0 +1,87 @@
+"""What every loss shares: its reductions, and its three ops, for the value, the gradient or both."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import OUT, Derivative, Op, Result, Role
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.ops.formulas import times
+
+REDUCTIONS = ("mean", "sum", "none")
+LOSSES = Result("losses", "rows", is_loss=True)
+_SCRATCH, _TOTAL = LOSSES._replace(is_scratch=True), Result("loss", "total", is_loss=True)
+
+
+class Terms(NamedTuple):
+    """What a loss's formula gives. Sample weights are not applied yet."""
+
+    losses: Any
+    gradient: Callable[[], Any]  # of each row's loss, with respect to x
+    weights: Any  # of each row in a mean
+
+
+class LossOps(NamedTuple):
+    value: Op
+    grad_and_value: Op
+    grad: Op
+
+
+def _formula(
+    terms_of: Callable[..., Terms], reduction: str, results: tuple[Result, ...], rows: Rows, x: Any, **others: Any
+) -> list[Any]:
+    xp, sample_weight, grad_scale = rows.xp, others.pop("sample_weight", None), others.pop("grad_scale", 1.0)
+    if sample_weight is not None:  # a row that does not count must not spoil any gradient
+        x = xp.where((sample_weight == 0) & ~xp.isfinite(rows.max(x)), 0.0, x)
+    terms = terms_of(rows, x, **others)
+    scale = xp.ones_like(terms.losses) * (1.0 if sample_weight is None else sample_weight)
+    if reduction == "mean":
+        divisor = xp.sum(scale * terms.weights)
+        scale = xp.where(divisor == 0, 0.0, scale / xp.where(divisor == 0, 1.0, divisor))
+    losses = times(rows, scale, terms.losses)
+    makers = {"out": lambda: times(rows, scale * grad_scale, terms.gradient()), "losses": lambda: losses}
+    return [makers.get(result.name, lambda: xp.sum(losses))() for result in results if not result.is_scratch]
+
+
+def loss_ops(
+    name: str,
+    program: str,
+    terms_of: Callable[..., Terms],
+    reduction: str,
+    x_name: str,
+    roles: Mapping[str, Role],
+    derivatives: Mapping[str, Derivative],
+) -> LossOps:
+    """`derivatives` are those for inputs besides x."""
+    per_row = dict.fromkeys(("temperature", "sample_weight", "grad_scale"), Role.PER_ROW)
+
+    def op(suffix: str, results: tuple[Result, ...], derivatives: Mapping[str, Derivative]) -> Op:
+        return Op(
+            f"{name}_{reduction}{suffix}",
+            Kernel(program, "mean" if reduction == "mean" else None, flushes_subnormals=True),
+            functools.partial(_formula, terms_of, reduction, results),
+            results,
+            per_row | dict(roles),
+            derivatives,
+            x_name=x_name,
+            mixes_rows=reduction != "none",
+        )
+
+    def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
+        others = saved | {"grad_scale": upstream}
+        return run(grad, others.pop("x"), others)
+
+    value = (LOSSES,) if reduction == "none" else (_TOTAL, _SCRATCH)
+    grad = op("_grad", (OUT, _SCRATCH), {})
+    return LossOps(op("", value, {"x": derivative, **derivatives}), op("_and_grad", (OUT, *value), {}), grad)
+
+
+def for_reduction(choices: Mapping[str, LossOps], reduction: Any) -> LossOps:
+    if not isinstance(reduction, str) or reduction not in choices:
+        raise ValueError(f'reduction is {reduction!r}; pass "mean", "sum" or "none"')
+    return choices[reduction]
+
+
+def scaled(others: dict[str, Any], grad_scale: Any) -> dict[str, Any]:
+    return others | {"grad_scale": float(grad_scale) if type(grad_scale) is int else grad_scale}
