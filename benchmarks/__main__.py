@@ -6,14 +6,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import report, startup, timing
+from benchmarks import memory, report, startup, timing
 from benchmarks.cases import SUITES
 
+TABLES = {"memory": memory.table, "startup": startup.table}
 DOCS = Path(__file__).parents[1] / "docs"
 
 
 def main():
-    known = [*SUITES, "startup"]
+    known = [*SUITES, *TABLES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="suite", help=f"by default all of: {', '.join(known)}")
     parser.add_argument("--write", action="store_true", help="update the tables and the plot in docs/")
@@ -27,10 +28,11 @@ def main():
     with tqdm(total=sum(len(SUITES[name].cases) for name in names if name in SUITES), unit="case") as progress:
         for name in names:
             results = timing.measure(SUITES[name], progress) if name in SUITES else None
-            table = report.table(results) if results else startup.table()
+            table = report.table(results) if results else TABLES[name]()
             progress.write(f"## {name}\n\n{table}\n")
             if options.write:
-                report.replace_section(DOCS / "speed.md", name, table)
+                for page in DOCS.glob("speed*.md"):
+                    report.replace_section(page, name, table)
             if options.write and name == "softmax":
                 report.plot(results, DOCS / "speed.png")
 

@@ -17,11 +17,14 @@ class Case(NamedTuple):
     data: str = ""  # a key of DATA
     option: str = ""  # a key of OPTIONS
     dtype: str = "float32"
+    backward: bool = False
+    note: str = ""
 
     @property
     def label(self):
         axis = f"axis {self.axis}" if self.axis != -1 else ""
-        return ", ".join(filter(None, [" x ".join(map(str, self.shape)), axis, self.data, self.option]))
+        notes = [self.option * (self.option != "labels"), self.note, "with backward" * self.backward]
+        return ", ".join(filter(None, [" x ".join(map(str, self.shape)), axis, self.data, *notes]))
 
     def inputs(self):
         x = DATA[self.data](self.shape, np.dtype(self.dtype))
@@ -65,7 +68,21 @@ def _groups(x, mean_size, ordered):
     return {"segment_ids": np.sort(ids) if ordered else ids}
 
 
+def _labels(x, axis=-1):
+    """Drawn from the softmax of twice the logits, as a model that is right more often than it thinks would get."""
+    rng = np.random.default_rng(2)
+    if x.size > 20_000_000:
+        return rng.integers(x.shape[axis], size=len(x))
+    return (2 * x.astype(np.float32) + rng.gumbel(size=x.shape)).argmax(axis)
+
+
 OPTIONS = {
+    "labels": lambda x: {"other": _labels(x)},
+    "classes on axis 1": lambda x: {"other": _labels(x, 1), "axis": 1},
+    "smoothing": lambda x: {"other": _labels(x), "label_smoothing": 0.1},
+    "probabilities": lambda x: {"other": softmax(logits(x.shape, seed=1)).astype(x.dtype)},
+    "teacher": lambda x: {"other": logits(x.shape, x.dtype, seed=1), "temperature": 2.0},
+    "after a matmul": lambda x: {"factors": (logits((*x.shape[:-1], 64), spread=0.6), logits((64, x.shape[-1]), spread=0.6))},
     "": lambda x: {},
     "approx": lambda x: {"approx": True},
     "out": lambda x: {"out": np.empty_like(x)},
@@ -119,13 +136,69 @@ class Suite(NamedTuple):
     cases: list
     environment: tuple = ()
     peers: tuple = ("SciPy", "PyTorch", "JAX", "ONNX Runtime")
+    ours: tuple = ("softmaxx",)
 
 
 def _cases(function, layouts, dtype="float32"):
     return [Case(function, *layout, dtype=dtype) for layout in layouts]
 
 
+LOSS_SHAPES = [(32, 10), (100, 1000), (10000, 10), (256, 1000), (4096, 100), (4096, 1000), (64, 50257), (2048, 128256)]
+TENSOR_SHAPES = [(10,), (32, 10), (1000,), (100, 1000), (1, 128256), (12, 128, 128), (10000, 10), (64, 50257)]
+BOTH_INTERFACES, TENSORS = ("softmaxx", "softmaxx, tensors"), ("softmaxx, tensors",)
+MEMORY_CASES = [
+    Case("cross_entropy", (2048, 128256), option="labels"),
+    Case("cross_entropy", (2048, 128256), option="labels", backward=True),
+    Case("distillation_loss", (512, 50257), option="teacher", backward=True),
+]
+
+
+def _cross_entropy_suite(backward):
+    case = functools.partial(Case, "cross_entropy", backward=backward)
+    cases = [
+        *(case(shape, option="labels") for shape in LOSS_SHAPES),
+        case((256, 50257), data="GPT-2 logits", option="labels"),
+        case((333, 30011), option="labels", dtype="bfloat16", note="bfloat16"),
+        case((8, 21, 128, 128), option="classes on axis 1"),
+        *(case(shape, option=name) for name in ("smoothing", "probabilities") for shape in ((777, 1000), (37, 30011))),
+    ]
+    return Suite(cases, peers=("PyTorch", "PyTorch, compiled", "JAX"), ours=BOTH_INTERFACES)
+
+
 SUITES = {
+    "cross_entropy": _cross_entropy_suite(backward=False),
+    "cross_entropy-backward": _cross_entropy_suite(backward=True),
+    "distillation": Suite(
+        [Case("distillation_loss", shape, option="teacher", backward=True) for shape in LOSS_SHAPES],
+        peers=("PyTorch",),
+        ours=BOTH_INTERFACES,
+    ),
+    "entropy": Suite(
+        [Case("entropy_from_logits", shape, option="labels", backward=each) for each in (False, True) for shape in ODD_SHAPES],
+        peers=("PyTorch",),
+        ours=BOTH_INTERFACES,
+    ),
+    "fit_temperature": Suite(
+        [Case("fit_temperature", shape, option="labels") for shape in ((500, 10), (50000, 10), (10000, 1000))],
+        peers=("scikit-learn",),
+    ),
+    "tensors": Suite(
+        [
+            *(Case("softmax", shape) for shape in [*TENSOR_SHAPES, (1024, 50257)]),
+            *(Case("softmax", shape, option="after a matmul") for shape in TENSOR_SHAPES[3:]),
+        ],
+        peers=("PyTorch",),
+        ours=TENSORS,
+    ),
+    "autograd": Suite(
+        [
+            Case(function, shape, backward=True, note=function)
+            for function in ("softmax", "log_softmax", "logsumexp")
+            for shape in ODD_SHAPES
+        ],
+        peers=("PyTorch",),
+        ours=TENSORS,
+    ),
     "softmax": Suite(_cases("softmax", LAYOUTS)),
     "log_softmax": Suite(_cases("log_softmax", LAYOUTS)),
     "logsumexp": Suite(_cases("logsumexp", FEWER_LAYOUTS)),

@@ -7,6 +7,9 @@ import functools
 
 import numpy as np
 
+from benchmarks import loss_peers
+from tests.reference import as_tensor
+
 
 def softmaxx(case, x, options):
     import softmaxx
@@ -55,22 +58,31 @@ def numpy(case, x, options):
     return lambda: np.logaddexp.reduce(x + options["bias"], case.axis)
 
 
-def _tensor(array):
+def softmaxx_on_tensors(case, x, options):
+    import softmaxx
+
+    return _tensor_job(getattr(softmaxx, case.function), case, x, options)
+
+
+def _tensor_job(function, case, x, options):
     import torch
 
-    if not isinstance(array, np.ndarray):
-        return array
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if array.dtype.name == "bfloat16"
-        else torch.from_numpy(array)
-    )
+    x = as_tensor(x)
+    job = functools.partial(function, x, case.axis)
+    if case.backward:
+        upstream, x = torch.randn_like(job()), x.requires_grad_()
+        return lambda: torch.autograd.grad(job(), x, upstream)
+    if "factors" in options:
+        job.before = functools.partial(torch.matmul, *map(as_tensor, options["factors"]), out=x)
+    return job
 
 
 def pytorch(case, x, options):
     import torch
 
-    x, options = _tensor(x), {name: _tensor(each) for name, each in options.items()}
+    if case.backward or "factors" in options:
+        return _tensor_job(getattr(torch, case.function), case, x, options)
+    x, options = as_tensor(x), {name: as_tensor(each) for name, each in options.items()}
     if "grad_output" in options:  # the kernel that autograd calls
         backward = getattr(torch, f"_{case.function.removesuffix('_grad')}_backward_data")
         return functools.partial(backward, options["grad_output"], x, case.axis, x.dtype)
@@ -134,14 +146,15 @@ def onnx_runtime(case, x, options):
 
 def floor(case, x, options):
     """Copying the same bytes, or reading them for a reduction, on the same threads."""
-    tensor = _tensor(x)
-    if case.function == "logsumexp":
+    tensor = as_tensor(x)
+    if case.function == "logsumexp" or ("other" in options and not case.backward):
         return tensor.sum
-    return x.copy if x.nbytes < 1 << 18 else lambda: _tensor(np.empty_like(x)).copy_(tensor)
+    return x.copy if x.nbytes < 1 << 18 else lambda: as_tensor(np.empty_like(x)).copy_(tensor)
 
 
 PEERS = {
     "softmaxx": softmaxx,
+    "softmaxx, tensors": softmaxx_on_tensors,
     "usual": usual,
     "NumPy": numpy,
     "SciPy": scipy,
@@ -150,3 +163,8 @@ PEERS = {
     "ONNX Runtime": onnx_runtime,
     "floor": floor,
 }
+
+
+def job(name, case, x, options):
+    """If the function has an attribute `before`, that runs ahead of each call, off the clock."""
+    return (loss_peers.PEERS if "other" in options and name != "floor" else PEERS)[name](case, x, options)

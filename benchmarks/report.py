@@ -8,10 +8,14 @@ def _figure(number):
     return f"{number:.0f}" if 100 <= number < 1e6 else f"{number:.3g}" if number >= 10 else f"{number:.2g}"
 
 
-def ratio(measurements):
+def _is_ours(name):
+    return name.startswith("softmaxx")
+
+
+def ratio(measurements, ours="softmaxx"):
     """The fastest peer's time over ours."""
-    peers = [each.seconds for name, each in measurements.items() if name not in ("softmaxx", "floor")]
-    return min(peers) / measurements["softmaxx"].seconds
+    peers = [each.seconds for name, each in measurements.items() if not _is_ours(name) and name != "floor"]
+    return min(peers) / measurements[ours].seconds
 
 
 def _cell(measurement):
@@ -22,14 +26,16 @@ def _cell(measurement):
 
 def table(results):
     names = list(max(results.values(), key=len))
-    rows = [["case", "ratio", *names], ["---"] * (2 + len(names))]
+    ratios = {name: [ratio(each, name) for each in results.values()] for name in names if _is_ours(name)}
+    head = ["case", *(name.replace("softmaxx", "ratio") for name in ratios), *names]
+    rows = [head, ["---"] * len(head)]
     rows += [
-        [case.label, f"**{ratio(each):.2f}**", *(_cell(each.get(name)) for name in names)]
+        [case.label, *(f"**{ratio(each, name):.2f}**" for name in ratios), *(_cell(each.get(name)) for name in names)]
         for case, each in results.items()
     ]
-    ratios = [ratio(each) for each in results.values()]
-    summary = f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x.\n\n"
-    return summary * (len(ratios) > 1) + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    means = [f"{statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x" for each in ratios.values()]
+    summary = f"Geometric mean {'; on tensors '.join(means)}.\n\n"
+    return summary * (len(results) > 1) + "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def replace_section(path, name, text):

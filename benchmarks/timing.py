@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.peers import PEERS
+from benchmarks import peers
 from tests import reference
 
 ROUNDS = 7
@@ -25,11 +25,28 @@ class Measurement(NamedTuple):
     ulp: float | None
 
 
+def _loss_error(case, x, options, loss):
+    if case.function != "cross_entropy":
+        return None
+    settings = {"axis": options.get("axis", -1), "label_smoothing": options.get("label_smoothing", 0.0)}
+    parts = np.array_split(np.arange(len(x)), -(-x.size // 10_000_000))  # bounds the reference's memory
+    losses = [reference.cross_entropy(x[part], options["other"][part], **settings).ravel() for part in parts]
+    return reference.ulp_error(np.float32(float(loss)), np.concatenate(losses).mean())
+
+
+def _seconds(job, calls):
+    if not hasattr(job, "before"):
+        return timeit.timeit(job, number=calls) / calls
+    return statistics.fmean(timeit.repeat(job, job.before, number=1, repeat=min(calls, 20)))
+
+
 def _error(case, x, options, result):
     """The worst error in ULP, over the first rows of a large batch."""
-    result = np.asarray(result.double() if hasattr(result, "double") else result).astype(x.dtype)
-    if "grad_output" in options:
+    if case.backward or options.keys() & {"grad_output", "factors"}:
         return None  # gradients cancel, so they have no bound in ULP
+    if "other" in options:
+        return _loss_error(case, x, options, result)
+    result = np.asarray(result.double() if hasattr(result, "double") else result).astype(x.dtype)
     if "segment_ids" in options:
         return reference.ulp_error(result, reference.by_segment(case.function, x, options["segment_ids"]))
     if x.ndim == 2 and case.axis == -1 and not options:
@@ -45,7 +62,7 @@ def _serve(name, environment, connection):
     warnings.simplefilter("ignore")
     while case := connection.recv():
         x, options = case.inputs()
-        job = PEERS[name](case, x, options)
+        job = peers.job(name, case, x, options)
         connection.send(job is not None)
         if job is None:
             continue
@@ -53,8 +70,8 @@ def _serve(name, environment, connection):
         calls = max(1, int(SECONDS_PER_ROUND / min(timeit.repeat(job, number=1, repeat=2))))
         connection.send(None)
         while connection.recv():
-            timeit.timeit(job, number=-(-calls // 4))  # wakes its threads and warms the caches
-            connection.send(timeit.timeit(job, number=calls) / calls)
+            _seconds(job, -(-calls // 4))  # wakes its threads and warms the caches
+            connection.send(_seconds(job, calls))
         connection.send(None if name in ("floor", "usual") else _error(case, x, options, job()))
 
 
@@ -93,7 +110,7 @@ class Contestant:
 def measure(suite, progress):
     """For each case, each library's median time and worst error."""
     with contextlib.ExitStack() as stack:
-        names = ("softmaxx", *suite.peers, "floor")
+        names = (*suite.ours, *suite.peers, "floor")
         everyone = {
             name: stack.enter_context(contextlib.closing(Contestant(name, suite.environment))) for name in names
         }

@@ -43,6 +43,16 @@ def logsumexp(x, axis=None, temperature=1.0):
     return np.squeeze(top + log_sum, axis)
 
 
+def cross_entropy(x, target, axis=-1, temperature=1.0, label_smoothing=0.0):
+    """Each row's loss, for finite logits."""
+    logs = log_softmax(x, axis, temperature)
+    if np.ndim(target) == logs.ndim:
+        aimed = (widen(target) * logs).sum(axis)
+    else:
+        aimed = np.take_along_axis(logs, np.expand_dims(target, axis), axis).squeeze(axis)
+    return -(1 - label_smoothing) * aimed - label_smoothing * logs.mean(axis)
+
+
 def ulp_error(result, exact, scale=None):
     """The worst error, in ULP at `scale` (by default the exact value). Float32 and float64 may flush subnormals."""
     info, exact = ml_dtypes.finfo(result.dtype), np.asarray(exact)
@@ -62,6 +72,17 @@ def bound(dtype):
 
 def logits(shape, dtype=np.float32, spread=3.0, offset=0.0, seed=0):
     return (np.random.default_rng(seed).standard_normal(shape) * spread + offset).astype(dtype)
+
+
+def as_tensor(array):
+    """Shares the array's memory. Anything else is returned as it is."""
+    import torch
+
+    if not isinstance(array, np.ndarray):
+        return array
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def by_segment(name, x, ids):

@@ -55,6 +55,7 @@ class Op:
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # BROADCAST, if not listed
     derivatives: Mapping[str, Derivative] = dataclasses.field(default_factory=dict)
     saves: tuple[str, ...] | None = None  # what those read; None for all the inputs
+    with_gradient: "Op | None" = None  # for a total: gives its gradient times "grad_scale", then the total itself
     x_name: str = "x"  # in error messages
     computes_in_float64: bool = False
     mixes_rows: bool = False  # one row's results depend on other rows, as in a mean

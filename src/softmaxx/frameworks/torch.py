@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _any_requires_grad, _are_functorch_transforms_active
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -24,27 +25,16 @@ from softmaxx.frameworks import (
     torch_groups,
 )
 from softmaxx.frameworks.numpy_inputs import as_array
-from softmaxx.frameworks.torch_calls import Call
-from softmaxx.frameworks.torch_cpu import PLAIN_TYPES, PREPARED, as_numpy, has_own_memory
+from softmaxx.frameworks.torch_calls import Call, is_watched
+from softmaxx.frameworks.torch_cpu import PLAIN_TYPES, PREPARED, address_of, as_numpy, is_plain
 
 xp = torch
-
-
-def _is_watched() -> bool:
-    """Whether something must see each operation: a compiler, a tracer, a transform or forward-mode autograd."""
-    return (
-        is_dynamo_compiling()
-        or _are_functorch_transforms_active()
-        or _len_torch_dispatch_stack() > 0
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def apply(op: Op, x: Tensor, others: dict[str, Any], axis: Axis, dtype: str | None, out: Any, keepdims: bool) -> Any:
     """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
     # On small tensors this Python is most of the time, so a lone one of a known layout goes by the shortest way.
-    if not (others or _is_watched()) and out is None and type(x) is Tensor and x.is_cpu and not x.requires_grad:
+    if not (others or is_watched()) and out is None and type(x) is Tensor and x.is_cpu and not x.requires_grad:
         try:
             key = (
                 op,
@@ -67,15 +57,16 @@ def apply(op: Op, x: Tensor, others: dict[str, Any], axis: Axis, dtype: str | No
             return result
 
     call = Call(op, ("x", *others), axis, dtype, keepdims)
-    values = [x, *[each if type(each) is float else _beside(x, name, each) for name, each in others.items()]]
-    results = _evaluate(call, *values) if out is None else _evaluate_into(out, call, values)
+    results = _evaluate(call, x, *others.values()) if out is None else _evaluate_into(out, call, x, *others.values())
     return results if len(results) > 1 else results[0]
 
 
 def _beside(x: Tensor, name: str, value: Any) -> Any:
     """An input as a tensor on x's device."""
     if isinstance(value, Tensor):
-        if (x.is_cpu and value.is_cpu) or value.device == x.device:
+        if value.is_nested or value.layout != torch.strided:
+            raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one, or see segment_softmax")
+        if value.device == x.device:
             return value
         if value.ndim or not value.is_cpu:
             raise ValueError(f"{name} is on {value.device}, but the first argument is on {x.device}; move it there")
@@ -90,33 +81,22 @@ def _beside(x: Tensor, name: str, value: Any) -> Any:
     return torch.from_numpy(native).to(x.device, non_blocking=True)
 
 
+def _converted(call: Call, values: Sequence[Any]) -> list[Any]:
+    return [_beside(values[0], name, value) for name, value in zip(call.names, values, strict=True)]
+
+
 def _evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
-    if _is_watched():
-        return _evaluate_watched(call, values)
-    needs_gradient = False
-    for value in values:
-        if type(value) is not float:
-            if not (value.is_cpu and has_own_memory(value)):
-                return _evaluate_unusual(call, values)
-            needs_gradient |= value.requires_grad
-    if needs_gradient and is_grad_enabled():
-        return torch_autograd.Differentiable.apply(_evaluate, call, *values)
-    return _launch(call, values)
-
-
-def _launch(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
-    inputs = dict(zip(call.names, values, strict=True))
-    return tuple(torch_cpu.launch(call.op, inputs, call.axis, call.dtype, call.keepdims) or ())
-
-
-def _evaluate_unusual(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
-    for name, value in zip(call.names, values, strict=True):
-        if isinstance(value, Tensor) and (value.is_nested or value.layout != torch.strided):
-            raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one, or see segment_softmax")
-    unwrapped = torch._functorch.utils.unwrap_dead_wrappers(tuple(values))  # as saved by a torch.func.vjp
-    if any(new is not old for new, old in zip(unwrapped, values, strict=True)):
-        return _evaluate(call, *unwrapped)
-    return call.by_formula(*values)
+    if is_watched():
+        return _evaluate_watched(call, _converted(call, values))
+    scanned = torch_cpu.scan(call, values)
+    if scanned is None:
+        values = unwrap_dead_wrappers(tuple(_converted(call, values)))  # those that a torch.func.vjp saved
+        scanned = torch_cpu.scan(call, values)
+        if scanned is None:
+            return call.by_formula(*values)
+    if is_grad_enabled() and _any_requires_grad(*values):
+        return torch_autograd.record_on_cpu((_evaluate, call, scanned), *values)
+    return torch_cpu.launch(*scanned)
 
 
 def _evaluate_watched(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -148,7 +128,10 @@ def _operator(
     values: list[Tensor], op: str, names: str, axes: list[int] | None, dtype: str | None, keepdims: bool
 ) -> list[Tensor]:
     """Any op, as one node of a graph."""
-    return list(_launch(_call_from(op, names, axes, dtype, keepdims), values))
+    scanned = torch_cpu.scan(_call_from(op, names, axes, dtype, keepdims), values)
+    if scanned is None:
+        raise ValueError("a tensor has no memory of its own; pass a clone of it")
+    return list(torch_cpu.launch(*scanned))
 
 
 @_operator.register_fake
@@ -167,7 +150,7 @@ def _blank_results(values: list[Tensor], *settings: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     values, *settings = inputs
-    torch_autograd.save(ctx, _call_from(*settings), values, output, [value.requires_grad for value in values])
+    torch_autograd.save(ctx, _call_from(*settings), values, output, tuple(value.requires_grad for value in values))
 
 
 def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
@@ -177,7 +160,8 @@ def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
 _operator.register_autograd(_backward, setup_context=_save)
 
 
-def _evaluate_into(out: Any, call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
+def _evaluate_into(out: Any, call: Call, *given: Any) -> tuple[Tensor, ...]:
+    values = _converted(call, given)
     if not isinstance(out, Tensor):
         raise TypeError(f"out is a {type(out).__name__}; pass a tensor, like the first argument")
     if out.device != values[0].device:
@@ -187,16 +171,14 @@ def _evaluate_into(out: Any, call: Call, values: Sequence[Any]) -> tuple[Tensor,
         raise ValueError("out cannot record the gradient that this call needs; leave it out, or use torch.no_grad()")
     geometry = call.measure(call.outlines(values))
     shapes.check_out(tuple(out.shape), torch_calls.dtype_name(out.dtype), geometry)
-    if not _is_watched() and all(has_own_memory(tensor) for tensor in (out, *tensors)):
+    if not is_watched() and all(address_of(tensor) for tensor in (out, *tensors)):
         layouts.check_out(torch_cpu.describe("out", out), geometry)
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("out was made in inference mode, so it is read-only here; pass a clone")
-        if out.is_cpu and not numpy.clobbers(as_numpy(out), map(as_numpy, tensors)):
-            inputs = dict(zip(call.names, values, strict=True), out=out)
-            fresh = torch_cpu.launch(call.op, inputs, call.axis, call.dtype, call.keepdims)
-            if fresh is not None:
-                torch.autograd.graph.increment_version(out)
-                return out, *fresh
+        scanned = torch_cpu.scan(call._replace(names=(*call.names, "out")), [*values, out])
+        if scanned and torch_cpu.prepare(scanned[0])[0] and not numpy.clobbers(as_numpy(out), map(as_numpy, tensors)):
+            torch.autograd.graph.increment_version(out)
+            return out, *torch_cpu.launch(*scanned)
     first, *rest = _evaluate(call, *values)
     return out.copy_(first), *rest
 
@@ -205,14 +187,14 @@ def apply_to_groups(op: Op, x: Tensor, segment_ids: Any) -> Tensor:
     ids = _beside(x, "segment_ids", segment_ids)
     if not isinstance(ids, Tensor):
         raise TypeError(f"segment_ids is {ids}; pass one integer for each entry of axis 0")
-    if _is_watched() or not (x.is_cpu and has_own_memory(x) and has_own_memory(ids)):
+    if is_watched() or not (is_plain(x) and is_plain(ids)):
         return torch_groups.by_formula(op, x, ids)
     return torch_groups.OnCpu.apply(op, x, ids)
 
 
 def peek(tensor: Tensor) -> Any:
     """The values, if looking costs no wait and ends no trace. Otherwise None."""
-    if _is_watched() or not (tensor.is_cpu and has_own_memory(tensor)):
+    if is_watched() or not is_plain(tensor):
         return None
     return as_numpy(tensor) if tensor.ndim else tensor.item()
 

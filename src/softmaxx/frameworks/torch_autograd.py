@@ -1,72 +1,122 @@
 """Gradients and vmap for any Op on tensors. Each function gets `evaluate(call, *values)`, which runs a call."""
 
+import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softmaxx.frameworks import Op, Role, shapes
-from softmaxx.frameworks.torch_calls import Call, outline
+from softmaxx.frameworks import Op, Role, shapes, torch_cpu
+from softmaxx.frameworks.torch_calls import Call, is_watched, outline
 
 Evaluate = Callable[..., tuple[Tensor, ...]]
 
 
-def has_derivatives(call: Call, needs_gradient: Sequence[bool]) -> bool:
-    """Whether kernels can give every gradient that is wanted."""
-    return all(name in call.op.derivatives for name, needs in zip(call.names, needs_gradient, strict=True) if needs)
+def has_derivatives(call: Call, needs: Sequence[bool]) -> bool:
+    """Whether kernels can give every gradient that is needed."""
+    return all(name in call.op.derivatives for name in itertools.compress(call.names, needs))
 
 
-def save(ctx: Any, call: Call, values: Sequence[Any], results: Sequence[Tensor], needs: Sequence[bool]) -> None:
-    saved, op = dict(zip(call.names, values, strict=True)), call.op
-    ctx.uses_kernels = has_derivatives(call, needs)
-    if ctx.uses_kernels and op.saves is not None:
-        saved[op.results[0].name] = results[0]
-        saved = {name: saved[name] for name in op.saves if name in saved}
-    ctx.call, ctx.needs = call, needs
-    ctx.saved = {name: None if isinstance(value, Tensor) else value for name, value in saved.items()}
-    ctx.save_for_backward(*[value for value in saved.values() if isinstance(value, Tensor)])
+@functools.lru_cache(maxsize=256)
+def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...], tuple[int, ...]]:
+    """Whether kernels will do; the names of what to save; and their places among the inputs and the first result."""
+    op, uses_kernels = call.op, has_derivatives(call, needs)
+    names = (*call.names, op.results[0].name)
+    kept = tuple(name for name in names if name in op.saves) if uses_kernels and op.saves else call.names
+    return uses_kernels, kept, tuple(map(names.index, kept))
+
+
+def save(ctx: Any, call: Call, values: Sequence[Any], results: Sequence[Tensor], needs: tuple[bool, ...]) -> None:
+    uses_kernels, names, places = _keeper(call, needs)
+    candidates, tensors, floats = (*values, results[0]), {}, {}
+    for name, place in zip(names, places):  # noqa: B905 (`strict` is slow)
+        (tensors if isinstance(candidates[place], Tensor) else floats)[name] = candidates[place]
+    ctx.notes = call, needs, uses_kernels, tuple(tensors), floats
+    ctx.save_for_backward(*tensors.values())
 
 
 def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor]) -> list[Tensor | None]:
     """Autograd itself sums each over the axes along which its input was broadcast, and converts its type."""
-    call, tensors = ctx.call, iter(ctx.saved_tensors)
-    saved = {name: next(tensors) if value is None else value for name, value in ctx.saved.items()}
-    wanted = [name for name, needs in zip(call.names, ctx.needs, strict=True) if needs]
+    call, needs, uses_kernels, tensor_names, floats = ctx.notes
+    saved = dict(zip(tensor_names, ctx.saved_tensors), **floats)  # noqa: B905
+    wanted = list(itertools.compress(call.names, needs))
 
     def run(op: Op, x: Tensor, others: dict[str, Any]) -> Tensor:
         return evaluate(Call(op, ("x", *others), call.axis, None, False), x, *others.values())[0]
 
     def formula(*varied: Tensor) -> tuple[Tensor, ...]:
-        return call.by_formula(*(saved | dict(zip(wanted, varied, strict=True))).values())
+        return call.by_formula(*map((saved | dict(zip(wanted, varied, strict=True))).get, call.names))
 
-    if ctx.uses_kernels:
-        derivatives = call.op.derivatives
-        found = {each: each(run, saved, *upstream) for each in {derivatives[name] for name in wanted}}
-        return [found[derivatives[name]] if name in wanted else None for name in call.names]
-    found_in_order = iter(torch.func.vjp(formula, *(saved[name] for name in wanted))[1](tuple(upstream)))
-    return [next(found_in_order) if name in wanted else None for name in call.names]
+    if not uses_kernels:
+        in_order = iter(torch.func.vjp(formula, *map(saved.get, wanted))[1](tuple(upstream)))
+        return [next(in_order) if each else None for each in needs]
+    derivatives = call.op.derivatives
+    found = {each: each(run, saved, *upstream) for each in set(map(derivatives.get, wanted))}
+    return [found[derivatives[name]] if name in wanted else None for name in call.names]
 
 
-class Differentiable(torch.autograd.Function):
+class Forecast:
+    """The gradient that a total will get from upstream: 1, say, or a loss scale, or 1 / accumulation steps.
+
+    While it stays the same, the forward pass makes x's gradient too, which saves a pass over x. The bits are the
+    same either way.
+    """
+
+    def __init__(self) -> None:
+        self.upstream, self.is_steady = 1.0, True
+
+    def observe(self, upstream: float) -> None:
+        self.upstream, self.is_steady = upstream, upstream == self.upstream
+
+
+_forecasts: dict[Op, Forecast] = collections.defaultdict(Forecast)
+
+
+class OnCpu(torch.autograd.Function):
+    """For a call that `torch_cpu.scan` accepted."""
+
     @staticmethod
-    def forward(ctx: Any, evaluate: Evaluate, call: Call, *values: Any) -> tuple[Tensor, ...]:
-        results = evaluate(call, *values)
-        Transformable.setup_context(ctx, (evaluate, call, *values), results)
+    def forward(ctx: Any, job: tuple[Evaluate, Call, Any], *values: Any) -> tuple[Tensor, ...]:
+        (ctx.evaluate, call, scanned), needs, ctx.ready = job, ctx.needs_input_grad[1:], None
+        fused = call.op.with_gradient
+        ctx.forecast = forecast = _forecasts[fused] if fused and not any(needs[1:]) else None
+        if fused and forecast and forecast.is_steady:
+            ctx.expected = forecast.upstream
+            ctx.ready, total = torch_cpu.launch_scaled(fused, *scanned, ctx.expected)
+            results: tuple[Tensor, ...] = (total,)
+        else:
+            results = torch_cpu.launch(*scanned)
+        save(ctx, call, values, results, needs)
         return results
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients(ctx, ctx.evaluate, upstream)
+        if ctx.forecast and not (torch.is_grad_enabled() or is_watched()) and torch_cpu.is_plain(upstream[0]):
+            ctx.forecast.observe(scale := upstream[0].item())
+            if ctx.ready is not None and scale == ctx.expected:
+                ready, ctx.ready = ctx.ready, None
+                _ = ctx.saved_tensors  # raises, as autograd always does, if an input has changed or been freed
+                return None, ready, *[None] * (len(ctx.needs_input_grad) - 2)
+        ctx.ready = None
+        return None, *gradients(ctx, ctx.evaluate, upstream)
 
 
-class Transformable(Differentiable):
-    """The form that torch.func needs. Calling it costs several times as much."""
+record_on_cpu = super(torch.autograd.Function, OnCpu).apply  # Function.apply first looks for transforms, slowly
+
+
+class Transformable(torch.autograd.Function):
+    """The form that torch.func needs."""
 
     @staticmethod
-    def forward(evaluate: Evaluate, call: Call, *values: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def forward(evaluate: Evaluate, call: Call, *values: Any) -> tuple[Tensor, ...]:
         return evaluate(call, *values)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *gradients(ctx, ctx.evaluate, upstream)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -5,9 +5,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from softmaxx.frameworks import Axis, Op, Role, shapes
 from softmaxx.frameworks.formulas import Rows
+
+
+def is_watched() -> bool:
+    """Whether something must see each operation: a compiler, a tracer, a transform or forward-mode autograd."""
+    return (
+        is_dynamo_compiling()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+    )
 
 
 def dtype_name(dtype: torch.dtype) -> str:

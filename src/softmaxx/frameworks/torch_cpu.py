@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
@@ -14,28 +15,29 @@ from torch import Tensor, get_num_threads
 from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
 from softmaxx.frameworks import Axis, Op, layouts, numpy_buffers, shapes
-from softmaxx.frameworks.torch_calls import dtype_name
+from softmaxx.frameworks.torch_calls import Call, dtype_name
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
 # op, axis, dtype, keepdims, the thread counts of PyTorch and of ours; then each input's name, shape, strides and type
 Key = tuple[Any, ...]
-Prepared = tuple[Any, list[Callable[[], Tensor]]]  # a function of addresses, and an allocator for each fresh result
+Prepared = tuple[Any, list[Callable[[], Tensor]]]  # a function of the operands, and an allocator for each fresh result
 
 PREPARED: dict[Key, Prepared] = {}
 _HAS_OPENMP = threads.borrow_openmp(torch._C.__file__)
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
 
 
-def has_own_memory(tensor: Tensor) -> bool:
-    """Whether its address, strides and type say all there is to know about its values."""
-    return (
-        type(tensor) in PLAIN_TYPES
-        and tensor.layout == torch.strided
-        and torch._C._has_storage(tensor)
-        and not tensor.is_neg()
-        and bool(tensor.data_ptr() or not tensor.numel())
-    )
+def address_of(tensor: Any) -> int:
+    """Not 0 if this, the strides and the type say all there is to know about a tensor's values."""
+    try:
+        return 0 if type(tensor) not in PLAIN_TYPES or tensor.is_neg() else tensor.data_ptr() or int(not tensor.numel())
+    except RuntimeError:  # it is sparse, say, or a transform's wrapper
+        return 0
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not tensor.is_nested and address_of(tensor) != 0
 
 
 def _array(name: str, shape: Any, strides: Any, dtype: torch.dtype) -> layouts.Array:
@@ -69,6 +71,9 @@ def crew() -> threads.Crew:
 
 
 def prepare(key: Key) -> Prepared:
+    """The function is None if the last array is "out", and must be filled by a copy."""
+    if key in PREPARED:
+        return PREPARED[key]
     op, axis, dtype, keepdims = key[:4]
     arrays = [_array(*key[start : start + 4]) for start in range(6, len(key), 4)]
     default_float = dtype_name(torch.get_default_dtype())
@@ -103,23 +108,31 @@ def _filled(array: layouts.Array, value: float | None) -> Tensor:
     return _allocator(array)().fill_(value or 0)
 
 
-def launch(op: Op, inputs: dict[str, Any], axis: Axis, dtype: str | None, keepdims: bool) -> list[Tensor] | None:
-    """The fresh results. Inputs are floats, or tensors with their own memory, and the last may be "out".
-
-    Returns None, with nothing done, if `out` must be filled by a copy.
-    """
-    key: Key = (op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count)
-    operands = []
-    for name, value in inputs.items():
+def scan(call: Call, values: Sequence[Any]) -> tuple[Key, list[Any]] | None:
+    """The call's key and operands, if every value is a float or a plain tensor."""
+    op, names, axis, dtype, keepdims = call
+    key, operands = [op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count], []
+    for name, value in zip(names, values):  # noqa: B905 (`strict` takes as long as the rest)
         if type(value) is float:
-            key += (name, (), (), torch.float64)
+            key += name, (), (), torch.float64
             operands.append(value)
-        else:
-            key += (name, value.shape, value.stride(), value.dtype)
-            operands.append(value.data_ptr())
+            continue
+        address = address_of(value)
+        if not (address and value.is_cpu) or value.is_nested:
+            return None
+        key += name, value.shape, value.stride(), value.dtype
+        operands.append(address)
+    return tuple(key), operands
+
+
+def launch(key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
+    """The fresh results. The tensors that were scanned must still be alive."""
     run, allocators = PREPARED.get(key) or prepare(key)
-    if run is None:
-        return None
-    results = [allocate() for allocate in allocators]
+    results = tuple(map(operator.call, allocators))
     run(*operands, *map(Tensor.data_ptr, results))
     return results
+
+
+def launch_scaled(op: Op, key: Key, operands: list[Any], grad_scale: float) -> tuple[Tensor, ...]:
+    """Run another op on the same inputs, and one more."""
+    return launch((op, *key[1:], "grad_scale", (), (), torch.float64), [*operands, grad_scale])

@@ -56,16 +56,16 @@ def loss_ops(
     """`derivatives` are those for inputs besides x."""
     per_row = dict.fromkeys(("temperature", "sample_weight", "grad_scale"), Role.PER_ROW)
 
-    def op(suffix: str, results: tuple[Result, ...], derivatives: Mapping[str, Derivative]) -> Op:
+    def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:
         return Op(
             f"{name}_{reduction}{suffix}",
             Kernel(program, "mean" if reduction == "mean" else None, flushes_subnormals=True),
             functools.partial(_formula, terms_of, reduction, results),
             results,
             per_row | dict(roles),
-            derivatives,
             x_name=x_name,
             mixes_rows=reduction != "none",
+            **fields,
         )
 
     def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
@@ -73,8 +73,9 @@ def loss_ops(
         return run(grad, others.pop("x"), others)
 
     value = (LOSSES,) if reduction == "none" else (_TOTAL, _SCRATCH)
-    grad = op("_grad", (OUT, _SCRATCH), {})
-    return LossOps(op("", value, {"x": derivative, **derivatives}), op("_and_grad", (OUT, *value), {}), grad)
+    grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))
+    with_gradient = None if reduction == "none" else both
+    return LossOps(op("", value, derivatives={"x": derivative, **derivatives}, with_gradient=with_gradient), both, grad)
 
 
 def for_reduction(choices: Mapping[str, LossOps], reduction: Any) -> LossOps:

@@ -1,0 +1,38 @@
+"""The peak memory that a loss takes beyond its inputs. Linux only."""
+
+import concurrent.futures
+import multiprocessing
+import re
+from pathlib import Path
+
+from benchmarks import peers
+from benchmarks.cases import MEMORY_CASES
+
+LIBRARIES = ("softmaxx", "softmaxx, tensors", "PyTorch")
+
+
+def _megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def _extra_peak(name, case):
+    small = case._replace(shape=(16, case.shape[1]))
+    peers.job(name, small, *small.inputs())()  # starts threads and loads code, with no result large enough to keep
+    job = peers.job(name, case, *case.inputs())
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _megabytes("VmRSS")
+    job()
+    return _megabytes("VmHWM") - before
+
+
+def _in_new_process(name, case):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_extra_peak, name, case).result()
+
+
+def table():
+    rows = [["case", *LIBRARIES], ["---"] * (1 + len(LIBRARIES))]
+    for case in MEMORY_CASES:
+        _in_new_process("softmaxx", case)  # fills the kernel cache, so that the compiler's memory does not count
+        rows.append([f"{case.function}, {case.label}", *(f"{_in_new_process(name, case):.0f}" for name in LIBRARIES)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
