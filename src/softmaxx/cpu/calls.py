@@ -10,6 +10,7 @@ import numpy as np
 from softmaxx.cpu import jit, rows, threads
 from softmaxx.cpu.records import WORD, Access, Operand, Plan, Traffic, Variant
 
+LONGEST_PACKED_FOR_LOGS = 112  # their lanes hold more to merge
 STREAMED_BYTES = 32 << 20
 STREAMED_LENGTH = 2048  # shorter rows would be mostly ends
 
@@ -18,6 +19,7 @@ class Kernel(NamedTuple):
     program: str  # a module of cpu.kernels
     options: Hashable = None
     flushes_subnormals: bool = False
+    longest_packed: int = 63  # up to this length, transposing rows costs less than adding up each one's lanes
 
 
 class Argument(NamedTuple):
@@ -44,13 +46,14 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
 
 def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
-    has_long_runs = layout.direction in ("along", "packed") or (layout.direction == "across" and plan.blocks > 1)
-    if not has_long_runs or entries * arguments[0].dtype.itemsize <= rows.CACHED_BYTES:
+    if layout.direction == "ragged" or entries * arguments[0].dtype.itemsize <= rows.CACHED_BYTES:
         return "cached"
+    if layout.direction == "packed" or (layout.direction == "across" and plan.blocks == 1):
+        return "rows ahead"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
     is_dense = all(operand.per_row or operand.access != "strided" for operand in operands)
     is_long = layout.direction == "along" and layout.reduced[0].size >= STREAMED_LENGTH
-    return "streamed" if is_large and is_dense and is_long else "prefetched"
+    return "streamed" if is_large and is_dense and is_long else "columns ahead"
 
 
 def bind(

@@ -9,6 +9,7 @@ HEADER_BYTES = 512  # the start of a workspace, where the tiles in hand are desc
 TABLE_ROW_BYTES = 128  # the most that a table holds about one row
 KERNEL_TABLES = 4  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
+BAND_ACROSS = 3 * RUN  # columns that a sweep across a wide tile streams at once
 MAX_OPERANDS = 16
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
@@ -17,8 +18,9 @@ LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 # How vectors lie: along a row; across rows, a lane each; across short rows that are first transposed into the
 # workspace; or along rows whose first and last columns the operand "bounds" gives.
 Direction = Literal["along", "across", "packed", "ragged"]
-# The data fits the nearer caches; or it needs prefetching; or the result is also written past the caches.
-Traffic = Literal["cached", "prefetched", "streamed"]
+# The data fits the nearer caches; or the next rows or the next columns need prefetching; or the columns do, and the
+# result is also written past the caches.
+Traffic = Literal["cached", "rows ahead", "columns ahead", "streamed"]
 Access = Literal["adjacent", "repeated", "strided"]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from softmaxx.cpu.records import (
+    BAND_ACROSS,
     HEADER_BYTES,
     KERNEL_TABLES,
     RUN,
@@ -13,7 +14,6 @@ from softmaxx.cpu.records import (
     Plan,
 )
 
-LONGEST_PACKED_ROW = 48
 TILE_ELEMENTS = 8192
 PACKED_TILE_ELEMENTS = 4096
 MOST_TILE_ROWS = 1024
@@ -66,7 +66,7 @@ def _merged(dimensions: Sequence[Dimension]) -> list[Dimension]:
     return merged
 
 
-def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:
+def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequence[int]], longest_packed: int) -> Layout:
     dimensions = [Dimension(size, tuple(each[axis] for each in strides)) for axis, size in enumerate(shape)]
     kept = _merged([dimension for axis, dimension in enumerate(dimensions) if axis not in axes])
     reduced = _merged([dimensions[axis] for axis in sorted(axes)])
@@ -77,14 +77,14 @@ def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequenc
     lone = (each for axis, each in enumerate(dimensions) if each.size == 1 and axis not in axes)
     if (
         reduced
-        and reduced[0].size > LONGEST_PACKED_ROW
+        and reduced[0].size > longest_packed
         and any(nearness(each.strides[0]) < row_stride for each in lone)
     ):
         return Layout("across", [single, *kept], reduced)  # a slice of one column sums as it did among the others
     if len(kept) > 1 and kept[0].size < 16:  # too few to fill a tile
         kept.sort(key=lambda dimension: -dimension.size)
     reduced = reduced or [single]
-    is_short = len(reduced) == 1 and reduced[0].size <= LONGEST_PACKED_ROW
+    is_short = len(reduced) == 1 and reduced[0].size <= longest_packed
     return Layout("packed" if is_short else "along", kept or [single], reduced)
 
 
@@ -119,9 +119,8 @@ def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool) -> int:
     if layout.direction == "along":
         return min(cuts.piece_length, LONGEST_BAND)
     crowds_the_cache = layout.reduced[0].strides[0] % 2048 == 0  # such columns all fall in one or two sets
-    return (
-        RUN if layout.direction == "across" and is_wide and (crowds_the_cache or not is_cached) else cuts.piece_length
-    )
+    is_banded = layout.direction == "across" and is_wide and (crowds_the_cache or not is_cached)
+    return BAND_ACROSS if is_banded else cuts.piece_length
 
 
 def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan:

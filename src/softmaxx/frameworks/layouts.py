@@ -88,12 +88,12 @@ def bind(
     arguments = [_argument(op, array, shape, geometry) for array, shape in zip(inputs, aligned, strict=True)]
     placed = [_place(geometry, result, inputs[0].strides, keepdims) for result in op.results]
     results, arguments = [array for array, _ in placed], arguments + [argument for _, argument in placed]
-    layout = _layout(geometry, arguments)
+    layout = _layout(op, geometry, arguments)
     if len(arrays) > len(inputs):
         results[0] = out = arrays[-1]
         check_out(out, geometry)
         arguments[len(inputs)] = calls.Argument("out", out.dtype, out.strides, False)
-        natural, layout = layout, _layout(geometry, arguments)
+        natural, layout = layout, _layout(op, geometry, arguments)
         if [size for size, _ in layout.reduced] != [size for size, _ in natural.reduced]:
             return None  # these fix the order of a row's sum, which `out` must not change
 
@@ -108,8 +108,8 @@ def _run_with_scratch(run: Callable[..., None], size: int, dtype: np.dtype, *ope
     run(*operands, np.empty(size, dtype))
 
 
-def _layout(geometry: Geometry, arguments: Sequence[calls.Argument]) -> rows.Layout:
-    return rows.arrange(geometry.shape, geometry.axes, [each.strides for each in arguments])
+def _layout(op: Op, geometry: Geometry, arguments: Sequence[calls.Argument]) -> rows.Layout:
+    return rows.arrange(geometry.shape, geometry.axes, [each.strides for each in arguments], op.kernel.longest_packed)
 
 
 def check_out(out: Array, geometry: Geometry) -> None:

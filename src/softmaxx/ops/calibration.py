@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Role, numpy
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy_inputs import float_type
@@ -30,7 +30,7 @@ def _expected_gap(rows: Rows, x: Any, temperature: Any) -> list[Any]:
 
 
 _EXPECTED_GAP = Op(  # in units of the temperature
-    "expected_gap", Kernel("entropy", "gap", True), _expected_gap, (LOSSES,), {"temperature": Role.PER_ROW}
+    "expected_gap", Kernel("entropy", "gap", True, LONGEST_PACKED_FOR_LOGS), _expected_gap, (LOSSES,), {"temperature": Role.PER_ROW}
 )
 
 

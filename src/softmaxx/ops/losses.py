@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import OUT, Derivative, Op, Result, Role
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops.formulas import times
@@ -59,7 +59,7 @@ def loss_ops(
     def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:
         return Op(
             f"{name}_{reduction}{suffix}",
-            Kernel(program, "mean" if reduction == "mean" else None, flushes_subnormals=True),
+            Kernel(program, "mean" if reduction == "mean" else None, True, LONGEST_PACKED_FOR_LOGS),
             functools.partial(_formula, terms_of, reduction, results),
             results,
             per_row | dict(roles),

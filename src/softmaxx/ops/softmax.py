@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import OUT, Axis, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
@@ -85,13 +85,14 @@ def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, **field
 
 _LOGIT_PARTS, _OUTPUT = ("bias", "where", "temperature"), ("out", "temperature")
 _LOGSUMEXP, _SIGN = Result("logsumexp", "rows", -math.inf), Result("sign", "rows", 0.0)
+_LOGS = Kernel("softmax", longest_packed=LONGEST_PACKED_FOR_LOGS)
 _PROBABILITIES = Kernel("softmax", flushes_subnormals=True)
 
 SOFTMAX = _op("softmax", _PROBABILITIES, _softmax, _from_probabilities, saves=_OUTPUT)
 APPROXIMATE_SOFTMAX = _op(
     "approximate_softmax", _PROBABILITIES._replace(options="approx"), _softmax, _from_probabilities, saves=_OUTPUT
 )
-LOG_SOFTMAX = _op("log_softmax", Kernel("softmax", "log"), _log_softmax, _from_logs, saves=_OUTPUT)
+LOG_SOFTMAX = _op("log_softmax", _LOGS._replace(options="log"), _log_softmax, _from_logs, saves=_OUTPUT)
 SOFTMAX_AND_LOGSUMEXP = _op(
     "softmax_and_logsumexp",
     _PROBABILITIES,
@@ -103,7 +104,7 @@ SOFTMAX_AND_LOGSUMEXP = _op(
 LOGSUMEXP = {  # by whether it is weighted, and whether it returns the sign
     (weighted, signed): _op(
         "signed_" * signed + "weighted_" * weighted + "logsumexp",
-        Kernel("weighted" if weighted else "softmax"),
+        Kernel("weighted") if weighted else _LOGS,
         _signed_logsumexp if signed else _logsumexp,
         None if weighted else _from_logsumexp,
         results=(_LOGSUMEXP, _SIGN) if signed else (_LOGSUMEXP,),

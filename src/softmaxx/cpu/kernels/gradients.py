@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.cpu.codegen import elements
-from softmaxx.cpu.codegen.simd import F64, Int, Value, fma, join, residual, where
+from softmaxx.cpu.codegen.simd import F64, Int, Value, choose, fma, join, maximum, residual, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.packing import pack, write
 from softmaxx.cpu.kernels.scaling import LOG2_E
@@ -21,6 +21,9 @@ from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, summarise, sw
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
+
+
+_DOMINANT = 0.34  # a log-probability nearer 0 than this needs expm1
 
 
 def _read(impossible: float, views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value, Value]:
@@ -36,11 +39,11 @@ def _is_log(work: Work) -> bool:
     return work.variant.options == "log"
 
 
-def _inputs(piece: Piece, spot: Spot) -> tuple[Value, Value, Value]:
-    """The outputs, their gradients, and which entries have probability 0 and so take no part."""
+def _inputs(piece: Piece, spot: Spot) -> tuple[Value, Value]:
+    """The outputs and their gradients. An entry of probability 0 takes no part."""
     impossible = _impossible(piece.work.variant)
-    outputs, gradients = piece.read(spot, impossible)
-    return outputs, where(outputs == impossible, 0.0, gradients), outputs == impossible
+    outputs, gradients = piece.read(spot, impossible, 0.0)
+    return outputs, where(outputs == impossible, 0.0, gradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +66,11 @@ class Sum(Reduction):
     summary = Moments
 
     def absorb(self, moments: Moments, settings: None, spots: tuple[Spot, ...]) -> Moments:
-        for outputs, gradients, _ in (_inputs(self.piece, spot) for spot in spots):
-            if moments.mass is None:
-                moments = Moments(moments.weighted.plus(where(outputs != outputs, outputs, gradients)), None)
-            else:
-                moments = Moments(moments.weighted.plus_product(outputs, gradients), moments.mass.plus(outputs))
-        return moments
+        outputs, gradients = zip(*(_inputs(self.piece, spot) for spot in spots), strict=True)
+        if moments.mass is None:
+            terms = [where(each != each, each, gradient) for each, gradient in zip(outputs, gradients, strict=True)]
+            return Moments(moments.weighted.plus_exactly(terms), None)
+        return Moments(moments.weighted.plus_products(outputs, gradients), moments.mass.plus_exactly(outputs))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,28 +103,42 @@ def _finish(work: Work, row: Int) -> None:
     _centres(work).store(row, Centre(rounded, low, temperature))
 
 
+def _of_probability(centre: Centre, p: Value, gradient: Value) -> Value:
+    centred = (gradient - centre.high) - centre.low
+    # In float32 the product could underflow before a temperature lifts it.
+    return p * centred if centre.temperature is None else p.to(F64) * centred.to(F64)
+
+
+def _of_logs(work: Work, centre: Centre, logs: Value, gradients: Value) -> Value:
+    anchor, rate = logs.full(vmath.rounder(work.dtype)), vmath.high_and_low(LOG2_E, work.dtype)
+    usual = fma(vmath.exp2(logs, rate, anchor, work.tolerance(), saturates=True), -centre.high, gradients)
+
+    def with_dominant() -> Value:
+        centred = (gradients - centre.high) - centre.low
+        dominant = fma(vmath.expm1_near_zero(logs, work.tolerance()), -centre.high, centred)
+        return where(abs(logs) < _DOMINANT, dominant, usual)
+
+    if work.sweeps_across:  # among so many rows there usually is one
+        return with_dominant()
+    largest = functools.reduce(maximum, logs.split(logs.lanes // work.lanes))
+    return choose((largest <= -_DOMINANT).all(), lambda: usual, with_dominant)
+
+
 class Write(Writing):
     def begin(self, row: Int) -> Centre:
         return _centres(self.piece.work).load(row, self.piece.work.sweeps_across)
 
     def results(self, centre: Centre, spots: tuple[Spot, ...]) -> list[Value]:
         work = self.piece.work
-        outputs, gradients, is_impossible = map(join, zip(*(_inputs(self.piece, spot) for spot in spots), strict=True))
-        centred = (gradients - centre.high) - centre.low
+        outputs, gradients = zip(*(self.piece.read(spot) for spot in spots), strict=True)
         if _is_log(work):
-            anchor, tolerance = outputs.full(vmath.rounder(work.dtype)), work.tolerance()
-            probabilities = vmath.exp2(
-                outputs, vmath.high_and_low(LOG2_E, work.dtype), anchor, tolerance, saturates=True
-            )
-            dominant = fma(vmath.expm1_near_zero(outputs, tolerance), -centre.high, centred)
-            result = where(abs(outputs) < 0.34, dominant, fma(probabilities, -centre.high, gradients))
-        elif centre.temperature is None:
-            result = outputs * centred
+            results = _of_logs(work, centre, join(outputs), join(gradients)).split(len(spots))
         else:
-            result = outputs.to(F64) * centred.to(F64)  # or it could underflow before the temperature lifts it
+            results = [_of_probability(centre, *pair) for pair in zip(outputs, gradients, strict=True)]
         if centre.temperature is not None:
-            result = (result.to(F64) / centre.temperature).to(work.dtype)
-        return where(is_impossible & (centre.high == centre.high), 0.0, result).split(len(spots))
+            results = [(each.to(F64) / centre.temperature).to(work.dtype) for each in results]
+        absent = where(centre.high == centre.high, 0.0, centre.high)
+        return [where(each == _impossible(work.variant), absent, result) for each, result in zip(outputs, results, strict=True)]
 
 
 def exports(variant: Variant) -> dict[str, Any]:

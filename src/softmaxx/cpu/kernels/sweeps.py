@@ -18,10 +18,10 @@ from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
 from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, View, Views, Work, for_rows, moved_through
 from softmaxx.cpu.kernels.vmath import Total, pairwise_sum
-from softmaxx.cpu.records import HEADER_BYTES, KERNEL_TABLES, RUN, WORD
+from softmaxx.cpu.records import BAND_ACROSS, HEADER_BYTES, KERNEL_TABLES, RUN, WORD
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
-LOOKAHEAD = {"along": (0, 2048), "across": (0, 3 * RUN), "packed": (128, 0)}  # rows and columns to prefetch ahead
+ROWS_AHEAD, COLUMNS_AHEAD = 128, {"along": 2048, "across": BAND_ACROSS}  # how far to prefetch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +65,9 @@ class Piece:
         return [self.read(spot, *[-math.inf] * (source + 1))[source] for spot in spots]
 
     def prefetch(self, view: View, spot: Spot) -> None:
-        if self.work.variant.traffic != "cached" and view.operand.access == "adjacent" and spot.across == view.across:
-            rows, columns = LOOKAHEAD[self.work.variant.direction]
+        traffic, direction = self.work.variant.traffic, self.work.variant.direction
+        if traffic != "cached" and view.operand.access == "adjacent" and spot.across == view.across:
+            rows, columns = (ROWS_AHEAD, 0) if traffic == "rows ahead" else (0, COLUMNS_AHEAD[direction])
             memory.prefetch(view.address_of(Spot(spot.row + rows, spot.column + columns, None, spot.across)))
 
     @property

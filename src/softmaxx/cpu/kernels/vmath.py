@@ -132,9 +132,17 @@ class Total:
         high, lost = two_sum(self.high, term)
         return Total(high, self.low + lost)
 
-    def plus_product(self, a: Value, b: Value) -> Total:
-        product = a.to(F64) * b.to(F64)  # exact for float32
-        return self.merge(Total(product, None if self.low is None else residual(a, b, product)))
+    def plus_exactly(self, terms: Sequence[Value]) -> Total:
+        """With no rounding in the terms' own type."""
+        if self.low is None:
+            return self.plus(pairwise_sum([term.to(F64) for term in terms]))
+        return functools.reduce(Total.plus, terms, self)
+
+    def plus_products(self, firsts: Sequence[Value], seconds: Sequence[Value]) -> Total:
+        pairs = [(a.to(F64), b.to(F64)) for a, b in zip(firsts, seconds, strict=True)]
+        if self.low is None:  # products of float32 are exact
+            return self.plus(functools.reduce(lambda total, pair: fma(*pair, total), pairs[1:], pairs[0][0] * pairs[0][1]))
+        return functools.reduce(Total.merge, (Total(a * b, residual(a, b, a * b)) for a, b in pairs), self)
 
     def parts(self) -> tuple[Value, Value]:
         """The rounded sum, and the remainder."""
