@@ -4,9 +4,10 @@ import sys
 import textwrap
 
 import pytest
+from backends import BACKENDS
 from hypothesis import HealthCheck, settings
 
-import softmaxx as smx
+import softmaxx
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -14,11 +15,29 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(params=BACKENDS)
+def smx(request):
+    """The library by each of its ways to a result."""
+    return BACKENDS[request.param]
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name not in ("formula", "tensors")])
+def kernels(request):
+    """Each set of kernels, which is what the accuracy bounds hold for."""
+    return BACKENDS[request.param]
+
+
+@pytest.fixture(params=[name for name in BACKENDS if name != "numpy"])
+def place(request):
+    """A function that sends a tensor one way to a result."""
+    return BACKENDS[request.param].place
+
+
 @pytest.fixture
 def restore_threads():
-    before = smx.get_num_threads()
+    before = softmaxx.get_num_threads()
     yield
-    smx.set_num_threads(before)
+    softmaxx.set_num_threads(before)
 
 
 @pytest.fixture

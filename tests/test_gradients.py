@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import reference
+import torch
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import FLOATS, logits, ulp_error, widen
@@ -13,7 +14,6 @@ PAIRS = [(smx.softmax, smx.softmax_grad), (smx.log_softmax, smx.log_softmax_grad
 @pytest.mark.parametrize(("forward", "backward"), PAIRS)
 @pytest.mark.parametrize(("shape", "axis"), [((30, 7), 1), ((4, 9000), 1), ((300, 21), 0)])
 def test_against_pytorch(forward, backward, shape, axis):
-    torch = pytest.importorskip("torch")
     x, gradient = logits(shape, np.float64), logits(shape, np.float64, seed=1)
     tensor = torch.tensor(x, requires_grad=True)
     getattr(torch, forward.__name__)(tensor / 0.7, axis).backward(torch.from_numpy(gradient))

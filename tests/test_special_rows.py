@@ -4,8 +4,6 @@ from numpy import inf, nan
 from numpy.testing import assert_array_equal
 from reference import FLOATS, logits
 
-import softmaxx as smx
-
 # The first, the last and every other entry of a row: as given, in softmax, and in log_softmax. Then logsumexp.
 SPECIAL = [
     ((nan, 1, 2), (nan, nan, nan), (nan, nan, nan), nan),
@@ -26,7 +24,7 @@ def assert_same(result, expected):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("length", "order"), [(3, "C"), (101, "C"), (20_000, "C"), (600, "F")])
-def test_special_rows_leave_the_others_alone(length, order, dtype):
+def test_special_rows_leave_the_others_alone(smx, length, order, dtype):
     def rows(column):
         return [[case[column][0], *[case[column][2]] * (length - 2), case[column][1]] for case in SPECIAL]
 
@@ -52,20 +50,20 @@ def test_special_rows_leave_the_others_alone(length, order, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 @pytest.mark.parametrize("approx", [False, True])
-def test_one_finite_entry_gives_exactly_one(dtype, approx):
+def test_one_finite_entry_gives_exactly_one(smx, dtype, approx):
     x = np.full((20_000, 3), -inf, dtype)
     x[:, 1] = logits(20_000, dtype, 50)
     assert (smx.softmax(x, approx=approx) == [0, 1, 0]).all()
     assert smx.softmax(logits((20_000, 3), dtype, 20), approx=approx).max() <= 1
 
 
-def test_dropped_entries_may_hold_anything():
+def test_dropped_entries_may_hold_anything(smx):
     x, keep = np.array([[nan, 0, inf, 0], [nan, inf, 1, 2]]), [[False, True, False, True], [False] * 4]
     assert_array_equal(smx.softmax(x, where=keep, check_finite=True), [[0, 0.5, 0, 0.5], [0] * 4])
     assert_array_equal(smx.logsumexp(x, 1, where=keep, b=[nan, 1, inf, 0]), [0, -inf])
 
 
-def test_empty_rows_and_no_rows():
+def test_empty_rows_and_no_rows(smx):
     for function in smx.softmax, smx.log_softmax, smx.softmax_and_logsumexp:
         with pytest.raises(ValueError, match="empty"):
             function(np.zeros((3, 0)))
@@ -76,7 +74,7 @@ def test_empty_rows_and_no_rows():
 
 
 @pytest.mark.parametrize("bad", [nan, inf])
-def test_check_finite_names_the_first_index(bad):
+def test_check_finite_names_the_first_index(smx, bad):
     x = np.asfortranarray(logits((4, 5)))
     x[0, 0], x[2, 3], x[3, 1] = -inf, bad, bad
     before = x.copy()

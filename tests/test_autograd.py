@@ -1,0 +1,188 @@
+"""Gradients, torch.func and torch.compile, for every differentiable function."""
+
+import numpy as np
+import pytest
+import torch
+from backends import Portable
+from numpy import inf, nan
+from reference import logits
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import softmaxx as smx
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+
+LABELS, IDS, KEEP = torch.tensor([1, -100, 3]), torch.tensor([2, 0, 2]), torch.tensor([True, True, False, True])
+
+# Functions of two 3 x 4 tensors. In those "by" something, a gradient comes from the formula.
+FUNCTIONS = {
+    "softmax": lambda x, y: smx.softmax(x, bias=y[0], where=KEEP, temperature=0.7),
+    "softmax by temperature": lambda x, y: smx.softmax(x, temperature=y[:, 0].exp()),
+    "log_softmax": lambda x, y: smx.log_softmax(x + y, 0),
+    "logsumexp": lambda x, y: smx.logsumexp(x, 1, bias=y, where=KEEP),
+    "logsumexp of all": lambda x, y: smx.logsumexp(x * y, keepdims=True, return_sign=True)[0],
+    "logsumexp by weights": lambda x, y: smx.logsumexp(x[0], -1, b=y, return_sign=True)[0],
+    "softmax_and_logsumexp": lambda x, y: torch.mul(*smx.softmax_and_logsumexp(x + y, 0, temperature=2.0)),
+    "cross_entropy": lambda x, y: smx.cross_entropy(x * y, LABELS, where=KEEP, label_smoothing=0.1),
+    "cross_entropy of each row": lambda x, y: smx.cross_entropy(x * y, LABELS, reduction="none"),
+    "cross_entropy by weights": lambda x, y: smx.cross_entropy(x, LABELS, weight=y[0].exp(), sample_weight=y[:, 0].exp()),
+    "cross_entropy by target": lambda x, y: smx.cross_entropy(x, y.exp(), temperature=y[0, 0].exp()),
+    "entropy": lambda x, y: smx.entropy_from_logits(x + y, where=KEEP),
+    "kl": lambda x, y: smx.kl_from_logits(x, y, temperature=2.0),
+    "distillation": lambda x, y: smx.distillation_loss(x, y, temperature=2.0),
+    "segment_softmax": lambda x, y: smx.segment_softmax(x + y, IDS),
+    "segment_log_softmax": lambda x, y: smx.segment_log_softmax(x + y, IDS),
+    "segment_logsumexp": lambda x, y: smx.segment_logsumexp(x + y, IDS)[::2],
+}
+every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=list(FUNCTIONS))
+
+
+def inputs(*batch):
+    return [torch.tensor(logits((*batch, 3, 4), np.float64, 1, seed=seed), requires_grad=True) for seed in (0, 1)]
+
+
+def value_and_gradients(function, *tensors):
+    result = function(*tensors)
+    return result, *torch.autograd.grad(result.sin().sum(), tensors)
+
+
+@every_function
+def test_against_finite_differences(function):
+    assert torch.autograd.gradcheck(function, inputs(), check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, inputs(), fast_mode=True)
+
+
+@every_function
+def test_the_formula_agrees(function):
+    portable = value_and_gradients(lambda x, y: function(x.as_subclass(Portable), y), *inputs())
+    assert_close([each.as_subclass(torch.Tensor) for each in portable], value_and_gradients(function, *inputs()))
+
+
+@every_function
+def test_torch_func(function):
+    def gradients(x, y):
+        return torch.func.grad(lambda x, y: function(x, y).sin().sum(), (0, 1))(x, y)
+
+    (x, y), (batch, _) = inputs(), inputs(2)
+    assert_close(gradients(x, y), value_and_gradients(function, x, y)[1:])
+    assert_close(torch.vmap(function, (1, None))(batch.movedim(0, 1), y)[1], function(batch[1], y))
+    assert_close([each[1] for each in torch.vmap(gradients, (None, 0))(x, batch)], gradients(x, batch[1]))
+    assert_close(torch.func.jacrev(function)(x, y), torch.func.jacfwd(function)(x, y))
+
+
+@every_function
+def test_compiles_as_one_graph(function):
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_close(value_and_gradients(compiled, *inputs()), value_and_gradients(function, *inputs()))
+
+
+def test_inductor_with_sizes_and_a_temperature_that_change(run_python):
+    printed = run_python("""
+        import softmaxx as smx, torch
+
+        def loss(x, labels, temperature):
+            return smx.cross_entropy(smx.log_softmax(x.T * 2), labels, temperature=temperature)
+
+        compiled = torch.compile(loss, fullgraph=True, dynamic=True)
+        for step in range(4):
+            x, labels = torch.randn(7, 3 + step, requires_grad=True), torch.arange(3 + step)
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                results = [each(x, labels, 0.5 + step) for each in (compiled, loss)]
+            torch.testing.assert_close(*([each, *torch.autograd.grad(each, x)] for each in results))
+        print("agreed")
+    """)
+    assert printed == "agreed"
+
+
+@pytest.mark.parametrize(
+    ("op", "names", "others"),
+    [
+        ("softmax", "x temperature", [torch.tensor(0.7, dtype=torch.float64)]),
+        ("logsumexp", "x", []),
+        ("cross_entropy_of_labels_mean", "x target ignore_index", [LABELS, torch.tensor(-100.0)]),
+        ("divergence_by_student_none", "x teacher", inputs()[1:]),
+    ],
+)
+def test_opcheck(op, names, others):
+    x = inputs()[0].detach().T.contiguous().T.requires_grad_()
+    smx.softmax(x)  # the first tensor registers the operator
+    torch.library.opcheck(torch.ops.softmaxx.apply, ([x, *others], op, names, [-1], None, False))
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return smx.softmax(x)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_traced_graphs_hold_only_pytorchs_operators():
+    x, y = (each.detach() for each in inputs())
+    exported, traced = torch.export.export(Model(), (x,)).module(), torch.jit.trace(Model(), x)
+    for module in exported, traced:
+        assert_close(module(y), y.softmax(1))
+        assert "softmaxx::" not in str(module.graph)
+        assert "ops.softmaxx" not in str(module.graph)
+
+
+def test_gradients_of_special_rows(place):
+    x = torch.tensor([[nan, 0, 0], [-inf, -inf, -inf], [inf, 0, 0], [0, 0, -inf]], requires_grad=True)
+    upstream = torch.tensor([[1, 2, 3], [1, inf, nan], [1, 2, 3], [1, 1, nan]])
+    for function in smx.softmax, smx.log_softmax:
+        (gradient,) = torch.autograd.grad(function(place(x)), x, place(upstream))
+        assert_close(gradient, torch.tensor([[nan] * 3] + [[0] * 3] * 3), equal_nan=True)
+    (gradient,) = torch.autograd.grad(smx.logsumexp(place(x), 1), x, place(torch.ones(4)))
+    assert_close(gradient, torch.tensor([[nan] * 3, [0, 0, 0], [1, 0, 0], [0.5, 0.5, 0]]), equal_nan=True)
+    (gradient,) = torch.autograd.grad(smx.cross_entropy(place(x), [-100, 0, 0, 0], reduction="sum"), x)
+    assert_close(gradient, torch.tensor([[0, 0, 0]] * 3 + [[-0.5, 0.5, 0]]))
+
+
+def test_a_changing_loss_scale_gives_the_same_bits_as_a_steady_one():
+    x, labels = torch.tensor(logits((30, 200), np.float16), requires_grad=True), torch.arange(30)
+    for scale in 1, 1, 1024, 1024, 1024, 0.3, 1024, 1:
+        (gradient,) = torch.autograd.grad(smx.cross_entropy(x, labels) * scale, x)
+        expected = smx.cross_entropy_and_grad(x.detach(), labels, grad_scale=torch.tensor(scale).item())[1]
+        assert torch.equal(gradient, expected)
+
+
+def test_backward_twice_and_after_a_change():
+    x = inputs()[0]
+    for _ in range(3):
+        loss = smx.cross_entropy(x, LABELS)
+        first = torch.autograd.grad(loss, x, retain_graph=True)[0].mul_(2)
+        assert_close(torch.autograd.grad(loss, x)[0] * 2, first)
+    scores = x * 1
+    loss = smx.cross_entropy(scores, LABELS)
+    scores.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy by target"])
+def test_checkpointing(name):
+    def checkpointed(x, y):
+        return checkpoint(FUNCTIONS[name], x, y, use_reentrant=False)
+
+    assert_close(value_and_gradients(checkpointed, *inputs()), value_and_gradients(FUNCTIONS[name], *inputs()))
+
+
+def test_a_small_model_trains_to_the_same_loss():
+    features = torch.tensor(logits((256, 16), spread=1))
+    labels = (features @ torch.tensor(logits((16, 10), seed=1))).argmax(1)
+
+    def train(softmax, cross_entropy):
+        torch.manual_seed(0)
+        gate, head = torch.nn.Linear(16, 16), torch.nn.Linear(16, 10)
+        optimiser = torch.optim.SGD([*gate.parameters(), *head.parameters()], lr=1)
+        for _ in range(150):
+            loss = cross_entropy(head(features * (1 + softmax(gate(features), 1))), labels, label_smoothing=0.05)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        return loss.item()
+
+    ours = train(smx.softmax, smx.cross_entropy)
+    assert ours == pytest.approx(train(torch.softmax, functional.cross_entropy), rel=1e-4)
+    assert ours < 0.8
