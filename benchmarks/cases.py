@@ -82,7 +82,9 @@ OPTIONS = {
     "smoothing": lambda x: {"other": _labels(x), "label_smoothing": 0.1},
     "probabilities": lambda x: {"other": softmax(logits(x.shape, seed=1)).astype(x.dtype)},
     "teacher": lambda x: {"other": logits(x.shape, x.dtype, seed=1), "temperature": 2.0},
-    "after a matmul": lambda x: {"factors": (logits((*x.shape[:-1], 64), spread=0.6), logits((64, x.shape[-1]), spread=0.6))},
+    "after a matmul": lambda x: {
+        "factors": (logits((*x.shape[:-1], 64), spread=0.6), logits((64, x.shape[-1]), spread=0.6))
+    },
     "": lambda x: {},
     "approx": lambda x: {"approx": True},
     "out": lambda x: {"out": np.empty_like(x)},
@@ -174,7 +176,11 @@ SUITES = {
         ours=BOTH_INTERFACES,
     ),
     "entropy": Suite(
-        [Case("entropy_from_logits", shape, option="labels", backward=each) for each in (False, True) for shape in ODD_SHAPES],
+        [
+            Case("entropy_from_logits", shape, option="labels", backward=each)
+            for each in (False, True)
+            for shape in ODD_SHAPES
+        ],
         peers=("PyTorch",),
         ours=BOTH_INTERFACES,
     ),

@@ -6,6 +6,7 @@ import torch
 from backends import Portable
 from numpy import inf, nan
 from reference import logits
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -27,7 +28,9 @@ FUNCTIONS = {
     "softmax_and_logsumexp": lambda x, y: torch.mul(*smx.softmax_and_logsumexp(x + y, 0, temperature=2.0)),
     "cross_entropy": lambda x, y: smx.cross_entropy(x * y, LABELS, where=KEEP, label_smoothing=0.1),
     "cross_entropy of each row": lambda x, y: smx.cross_entropy(x * y, LABELS, reduction="none"),
-    "cross_entropy by weights": lambda x, y: smx.cross_entropy(x, LABELS, weight=y[0].exp(), sample_weight=y[:, 0].exp()),
+    "cross_entropy by weights": lambda x, y: smx.cross_entropy(
+        x, LABELS, weight=y[0].exp(), sample_weight=y[:, 0].exp()
+    ),
     "cross_entropy by target": lambda x, y: smx.cross_entropy(x, y.exp(), temperature=y[0, 0].exp()),
     "entropy": lambda x, y: smx.entropy_from_logits(x + y, where=KEEP),
     "kl": lambda x, y: smx.kl_from_logits(x, y, temperature=2.0),
@@ -120,6 +123,9 @@ class Model(torch.nn.Module):
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_traced_graphs_hold_only_pytorchs_operators():
     x, y = (each.detach() for each in inputs())
+    for _ in range(2):
+        smx.softmax(x)  # so that its layout is known
+    assert_close(make_fx(Model())(x)(y), y.softmax(1))
     exported, traced = torch.export.export(Model(), (x,)).module(), torch.jit.trace(Model(), x)
     for module in exported, traced:
         assert_close(module(y), y.softmax(1))

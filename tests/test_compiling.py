@@ -45,6 +45,13 @@ def test_the_users_numba_settings_do_not_matter(run_python, tmp_path):
     assert run_python(SCRIPT, SOFTMAXX_CACHE_DIR=str(tmp_path / "cache"), **settings) == "[0.5 0.5] True"
 
 
+LOSS_TESTS = [
+    "test_cross_entropy.py::test_special_rows",
+    "test_cross_entropy.py::test_accuracy_at_any_temperature",
+    "test_information.py::test_close_rows_keep_their_divergence",
+]
+
+
 @pytest.mark.parametrize("name", ["avx2", "baseline"])
 def test_lesser_instruction_sets(name):
     if name == isa.current().name or (name == "avx2" and isa.current().name != "avx512"):
@@ -52,7 +59,19 @@ def test_lesser_instruction_sets(name):
     files = [
         Path(__file__).with_name(f"test_{topic}.py") for topic in ("accuracy", "special_rows", "weights", "inputs")
     ]
-    command = [sys.executable, "-m", "pytest", "-x", "-n0", "-p", "no:cacheprovider", *files]
+    files += [f"{Path(__file__).parent}/{test}" for test in LOSS_TESTS]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-x",
+        "-n0",
+        "-p",
+        "no:cacheprovider",
+        *files,
+        "-k",
+        "not tensors and not formula",
+    ]
     done = subprocess.run(command, env=os.environ | {"SOFTMAXX_ISA": name}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

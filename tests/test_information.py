@@ -27,9 +27,12 @@ def test_entropy_and_its_gradient(layout, dtype):
         x = logits(shape, dtype, spread, offset)
         logs = reference.log_softmax(x, axis, 0.7)
         exact = -(np.exp(logs) * logs).sum(axis, keepdims=True)
+        gaps = (widen(x).max(axis, keepdims=True) - widen(x)) / 0.7
         entropy, gradient = softmaxx.entropy_from_logits_and_grad(x, axis, temperature=0.7, grad_scale=2)
         assert ulp_error(entropy, exact.squeeze(axis)) <= 8
-        assert_close_in_each_row(gradient, -2 * np.exp(logs) * (logs + exact) / 0.7, axis)
+        assert_close_in_each_row(
+            gradient, 2 * np.exp(logs) * (gaps - (np.exp(logs) * gaps).sum(axis, keepdims=True)) / 0.7, axis
+        )
 
 
 def exact_divergence(p_logits, q_logits, axis=-1, temperature=1.0):
@@ -47,7 +50,9 @@ def test_divergence_and_its_gradients(layout, dtype):
         divergence, by_p, by_q = softmaxx.kl_from_logits_and_grad(p_logits, q_logits, axis, temperature=1.3)
         exact = exact_divergence(p_logits, q_logits, axis, 1.3)
         assert ulp_error(divergence, exact[0]) <= 64
-        assert_allclose(widen(by_p), exact[1], rtol=0, atol=float(abs(exact[1]).max()) * (1e-2 if by_p.itemsize == 2 else 1e-5))
+        assert_allclose(
+            widen(by_p), exact[1], rtol=0, atol=float(abs(exact[1]).max()) * (1e-2 if by_p.itemsize == 2 else 1e-5)
+        )
         assert_close_in_each_row(by_q, exact[2], axis)
 
 
@@ -109,12 +114,16 @@ def test_where_applies_to_both(smx):
 def test_distillation_matches_pytorch(smx, reduction):
     student, teacher = logits((4, 5, 300), np.float64), logits((4, 5, 300), np.float64, seed=1)
     weights, tensor = np.arange(20.0).reshape(4, 5), torch.tensor(student, requires_grad=True)
-    terms = torch.nn.functional.kl_div((tensor / 3).log_softmax(-1), torch.tensor(teacher / 3).softmax(-1), reduction="none")
+    terms = torch.nn.functional.kl_div(
+        (tensor / 3).log_softmax(-1), torch.tensor(teacher / 3).softmax(-1), reduction="none"
+    )
     expected = 9 * terms.sum(-1) * torch.tensor(weights)
     expected = expected.sum() / weights.sum() if reduction == "mean" else expected
     expected.sum().backward()
     student[0, 0] = teacher[0, 0] = nan  # its weight is 0
-    loss, gradient = smx.distillation_loss_and_grad(student, teacher, temperature=3, sample_weight=weights, reduction=reduction)
+    loss, gradient = smx.distillation_loss_and_grad(
+        student, teacher, temperature=3, sample_weight=weights, reduction=reduction
+    )
     assert_allclose(loss, expected.detach(), rtol=1e-12)
     assert_allclose(gradient, tensor.grad, rtol=1e-9, atol=1e-16)
 

@@ -20,7 +20,7 @@ def tensor(shape, dtype=np.float32, seed=0):
 def test_the_same_bits_and_layout_as_numpy(dtype):
     x = logits((3, 21, 1100), dtype)
     for array in x, x.transpose(1, 0, 2):
-        for _ in range(2):  # the second call takes the shortest way
+        for _ in range(3):  # the last call takes the shortest way
             result, expected = as_array(smx.softmax(as_tensor(array), 1)), smx.softmax(array, 1)
             assert_array_equal(result, expected, strict=True)
             assert result.strides == expected.strides
@@ -49,7 +49,9 @@ def test_other_arguments_may_be_plain():
 def test_tensors_whose_memory_is_not_their_value():
     x = tensor((2, 3))
     negated = torch.complex(x, x).conj().imag
-    smx.softmax(torch.complex(x, x).imag)  # the same layout, so that it is known
+    for _ in range(2):
+        smx.softmax(torch.complex(x, x).imag)  # the same layout, so that it is known
+        smx.softmax(torch.eye(2))
     assert_close(smx.softmax(negated), (-x).softmax(1))
     assert_close(smx.softmax(torch._efficientzerotensor((2, 2))), torch.full((2, 2), 0.5))
 
@@ -138,6 +140,7 @@ def test_modules_replace_pytorchs(shape):
 def test_threads_forks_and_data_loaders(run_python):
     printed = run_python("""
         import multiprocessing, os, torch, softmaxx as smx
+        from torch.utils.data import DataLoader
 
         x = torch.randn(300, 1000)
         def thread_count():
@@ -146,17 +149,20 @@ def test_threads_forks_and_data_loaders(run_python):
             return torch.equal(smx.softmax(x), expected) and torch.allclose(x.softmax(1), expected)
 
         torch.set_num_threads(1)
+        smx.softmax(x[:2])
         before, expected = thread_count(), smx.softmax(x)
         print(thread_count() == before)
         torch.set_num_threads(3)
         print(agrees(0), torch.get_num_threads())
         with multiprocessing.get_context("fork").Pool(1) as pool:
             print(pool.map(agrees, [0]))
-        print(list(torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=agrees, multiprocessing_context="fork")))
+        print(list(DataLoader(range(2), num_workers=1, collate_fn=agrees, multiprocessing_context="fork")))
         print(agrees(0))
     """)
     assert printed.split("\n") == ["True", "True 3", "[True]", "[True, True]", "True"]
 
 
 def test_numpy_users_never_import_torch(run_python):
-    assert run_python("import sys, softmaxx; softmaxx.cross_entropy([0, 0], 1); print('torch' in sys.modules)") == "False"
+    assert (
+        run_python("import sys, softmaxx; softmaxx.cross_entropy([0, 0], 1); print('torch' in sys.modules)") == "False"
+    )

@@ -75,11 +75,7 @@ def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequenc
     if kept and (not reduced or nearness(kept[0].strides[0]) < row_stride):
         return Layout("across", kept, reduced or [single])
     lone = (each for axis, each in enumerate(dimensions) if each.size == 1 and axis not in axes)
-    if (
-        reduced
-        and reduced[0].size > longest_packed
-        and any(nearness(each.strides[0]) < row_stride for each in lone)
-    ):
+    if reduced and reduced[0].size > longest_packed and any(nearness(each.strides[0]) < row_stride for each in lone):
         return Layout("across", [single, *kept], reduced)  # a slice of one column sums as it did among the others
     if len(kept) > 1 and kept[0].size < 16:  # too few to fill a tile
         kept.sort(key=lambda dimension: -dimension.size)

@@ -58,6 +58,7 @@ class Op:
     with_gradient: "Op | None" = None  # for a total: gives its gradient times "grad_scale", then the total itself
     x_name: str = "x"  # in error messages
     computes_in_float64: bool = False
+    autocasts: bool = False  # under CUDA autocast it gives float32, as its counterpart in PyTorch does
     mixes_rows: bool = False  # one row's results depend on other rows, as in a mean
 
     def __post_init__(self) -> None:

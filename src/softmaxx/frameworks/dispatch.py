@@ -7,23 +7,23 @@ import importlib
 import sys
 from typing import Any
 
-from softmaxx.frameworks import numpy
-
 _ARRAY_CLASSES = {"torch": "Tensor"}  # by package, which is also the name of our module for it
-_known: dict[type, Any] = {}
+_known: dict[type, str] = {}
 
 
-def framework_of(kind: type) -> Any:
-    framework = _known.get(kind)
-    if framework is None:
-        framework = numpy
-        for package, name in _ARRAY_CLASSES.items():
-            if issubclass(kind, getattr(sys.modules.get(package), name, ())):
-                framework = importlib.import_module(f"softmaxx.frameworks.{package}")
-        _known[kind] = framework
-    return framework
+def _module_name(kind: type) -> str:
+    if kind not in _known:
+        owners = (
+            each for each, name in _ARRAY_CLASSES.items() if issubclass(kind, getattr(sys.modules.get(each), name, ()))
+        )
+        _known[kind] = importlib.import_module(f"softmaxx.frameworks.{next(owners, 'numpy')}").__name__
+    return _known[kind]
 
 
 # What torch.compiler.assume_constant_result does, without importing PyTorch. Otherwise it would trace the cache,
 # and compile the user's model again once that had filled.
-framework_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_module_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def framework_of(kind: type) -> Any:
+    return sys.modules[_module_name(kind)]

@@ -13,7 +13,6 @@ from torch.compiler import is_dynamo_compiling
 
 from softmaxx.cpu import threads
 from softmaxx.frameworks import (
-    OPS,
     Axis,
     Op,
     layouts,
@@ -23,39 +22,33 @@ from softmaxx.frameworks import (
     torch_calls,
     torch_cpu,
     torch_groups,
+    torch_operator,
 )
 from softmaxx.frameworks.numpy_inputs import as_array
 from softmaxx.frameworks.torch_calls import Call, is_watched
-from softmaxx.frameworks.torch_cpu import PLAIN_TYPES, PREPARED, address_of, as_numpy, is_plain
+from softmaxx.frameworks.torch_cpu import PLAIN_TYPES, SHORTCUTS, address_of, as_numpy, is_plain
 
 xp = torch
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def apply(op: Op, x: Tensor, others: dict[str, Any], axis: Axis, dtype: str | None, out: Any, keepdims: bool) -> Any:
     """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
     # On small tensors this Python is most of the time, so a lone one of a known layout goes by the shortest way.
-    if not (others or is_watched()) and out is None and type(x) is Tensor and x.is_cpu and not x.requires_grad:
+    if not (others or x.requires_grad or is_watched()) and out is None:
         try:
-            key = (
-                op,
-                axis,
-                dtype,
-                keepdims,
-                get_num_threads(),
-                threads.chosen_count,
-                "x",
-                x.shape,
-                x.stride(),
-                x.dtype,
-            )
-            (run, (allocate,)), address = PREPARED[key], x.data_ptr()
-        except (KeyError, ValueError, RuntimeError):  # a new layout; several results; no plain memory
-            address = 0
-        if address and not x.is_neg():
-            result = allocate()
-            run(address, result.data_ptr())
-            return result
+            fits, run, allocate = SHORTCUTS[op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count, x.shape]
+        except (KeyError, RuntimeError, TypeError):  # the shape is new, nested or symbolic
+            pass
+        else:
+            if fits(x) and (address := x.data_ptr()):
+                result = allocate()
+                run(address, result.data_ptr())
+                return result
+        torch_cpu.learn_shortcut(Call(op, ("x",), axis, dtype, keepdims), x)
 
+    if x.is_cuda and op.autocasts and dtype is out is None and x.dtype in _HALVES and torch.is_autocast_enabled("cuda"):
+        dtype = "float32"
     call = Call(op, ("x", *others), axis, dtype, keepdims)
     results = _evaluate(call, x, *others.values()) if out is None else _evaluate_into(out, call, x, *others.values())
     return results if len(results) > 1 else results[0]
@@ -100,64 +93,16 @@ def _evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
 
 
 def _evaluate_watched(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
-    tensors = [value for value in values if isinstance(value, Tensor)]
     is_compiling, is_transformed = is_dynamo_compiling(), _are_functorch_transforms_active()
-    needs = [isinstance(value, Tensor) and value.requires_grad and is_grad_enabled() for value in values]
     is_portable = torch.compiler.is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
     if is_portable or forward_ad._current_level >= 0 or not values[0].is_cpu:
         return call.by_formula(*values)
     if is_transformed and not is_compiling:
         return torch_autograd.Transformable.apply(_evaluate, call, *values)
-    has_subclasses = is_compiling and any(type(tensor) not in PLAIN_TYPES for tensor in tensors)
-    if is_transformed or has_subclasses or not torch_autograd.has_derivatives(call, needs):
+    has_subclasses = any(isinstance(value, Tensor) and type(value) not in PLAIN_TYPES for value in values)
+    if is_transformed or (is_compiling and has_subclasses):
         return call.by_formula(*values)
-    # Multiplying keeps a float that changes from call to call out of the compiled graph.
-    one = torch.ones((), dtype=torch.float64, device="cpu")
-    tensors = [value if isinstance(value, Tensor) else one * value for value in values]
-    axes = None if call.axis is None else list(call.axis) if isinstance(call.axis, tuple) else [call.axis]
-    return tuple(_operator(tensors, call.op.name, " ".join(call.names), axes, call.dtype, call.keepdims))
-
-
-def _call_from(op: str, names: str, axes: Sequence[int] | None, dtype: str | None, keepdims: bool) -> Call:
-    axis = None if axes is None else axes[0] if len(axes) == 1 else tuple(axes)
-    return Call(OPS[op], tuple(names.split()), axis, dtype, keepdims)
-
-
-@torch.library.custom_op("softmaxx::apply", mutates_args=(), device_types="cpu")
-def _operator(
-    values: list[Tensor], op: str, names: str, axes: list[int] | None, dtype: str | None, keepdims: bool
-) -> list[Tensor]:
-    """Any op, as one node of a graph."""
-    scanned = torch_cpu.scan(_call_from(op, names, axes, dtype, keepdims), values)
-    if scanned is None:
-        raise ValueError("a tensor has no memory of its own; pass a clone of it")
-    return list(torch_cpu.launch(*scanned))
-
-
-@_operator.register_fake
-def _blank_results(values: list[Tensor], *settings: Any) -> list[Tensor]:
-    call = _call_from(*settings)
-    geometry, x = call.measure(call.outlines(values)), values[0]
-    return [
-        x.new_empty_strided(
-            geometry.shape_of(result, call.keepdims),
-            layouts.result_strides(geometry, result, x.stride(), call.keepdims),
-            dtype=getattr(torch, geometry.dtype_of(result)),
-        )
-        for result in call.op.returned
-    ]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    values, *settings = inputs
-    torch_autograd.save(ctx, _call_from(*settings), values, output, tuple(value.requires_grad for value in values))
-
-
-def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
-    return torch_autograd.gradients(ctx, _evaluate, upstream), None, None, None, None, None
-
-
-_operator.register_autograd(_backward, setup_context=_save)
+    return torch_operator.evaluate(call, *values)
 
 
 def _evaluate_into(out: Any, call: Call, *given: Any) -> tuple[Tensor, ...]:

@@ -31,7 +31,9 @@ def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...],
 
 def save(ctx: Any, call: Call, values: Sequence[Any], results: Sequence[Tensor], needs: tuple[bool, ...]) -> None:
     uses_kernels, names, places = _keeper(call, needs)
-    candidates, tensors, floats = (*values, results[0]), {}, {}
+    candidates = (*values, results[0])
+    tensors: dict[str, Tensor] = {}
+    floats: dict[str, Any] = {}
     for name, place in zip(names, places):  # noqa: B905 (`strict` is slow)
         (tensors if isinstance(candidates[place], Tensor) else floats)[name] = candidates[place]
     ctx.notes = call, needs, uses_kernels, tuple(tensors), floats
@@ -85,7 +87,7 @@ class OnCpu(torch.autograd.Function):
         ctx.forecast = forecast = _forecasts[fused] if fused and not any(needs[1:]) else None
         if fused and forecast and forecast.is_steady:
             ctx.expected = forecast.upstream
-            ctx.ready, total = torch_cpu.launch_scaled(fused, *scanned, ctx.expected)
+            ctx.ready, total = torch_cpu.launch_scaled(fused, ctx.expected, *scanned)
             results: tuple[Tensor, ...] = (total,)
         else:
             results = torch_cpu.launch(*scanned)

@@ -14,7 +14,7 @@ from torch import Tensor, get_num_threads
 
 from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
-from softmaxx.frameworks import Axis, Op, layouts, numpy_buffers, shapes
+from softmaxx.frameworks import Op, layouts, numpy_buffers, shapes
 from softmaxx.frameworks.torch_calls import Call, dtype_name
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -23,9 +23,13 @@ PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 Key = tuple[Any, ...]
 Prepared = tuple[Any, list[Callable[[], Tensor]]]  # a function of the operands, and an allocator for each fresh result
 
-PREPARED: dict[Key, Prepared] = {}
+_PREPARED: dict[Key, Prepared] = {}
+SHORTCUTS: dict[
+    Key, tuple[Callable[[Tensor], bool], Any, Callable[[], Tensor]]
+] = {}  # by the start of a key, and x's shape
 _HAS_OPENMP = threads.borrow_openmp(torch._C.__file__)
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
+_guards: Any = torch._C._dynamo.guards
+_empty_strided = _guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
 
 
 def address_of(tensor: Any) -> int:
@@ -72,8 +76,8 @@ def crew() -> threads.Crew:
 
 def prepare(key: Key) -> Prepared:
     """The function is None if the last array is "out", and must be filled by a copy."""
-    if key in PREPARED:
-        return PREPARED[key]
+    if key in _PREPARED:
+        return _PREPARED[key]
     op, axis, dtype, keepdims = key[:4]
     arrays = [_array(*key[start : start + 4]) for start in range(6, len(key), 4)]
     default_float = dtype_name(torch.get_default_dtype())
@@ -85,9 +89,10 @@ def prepare(key: Key) -> Prepared:
         return (lambda *addresses: None), [functools.partial(_filled, array, result.empty) for array, result in fresh]
     prepared = binding.run, [_allocator(array) for array, _ in fresh]
     if all(array.dtype.name in shapes.FLOATS or array.name != "x" for array in arrays):  # else the default type matters
-        if len(PREPARED) >= layouts.MOST_REMEMBERED:
-            PREPARED.clear()
-        PREPARED[key] = prepared
+        if len(_PREPARED) >= layouts.MOST_REMEMBERED:
+            _PREPARED.clear()
+            SHORTCUTS.clear()
+        _PREPARED[key] = prepared
     return prepared
 
 
@@ -111,7 +116,8 @@ def _filled(array: layouts.Array, value: float | None) -> Tensor:
 def scan(call: Call, values: Sequence[Any]) -> tuple[Key, list[Any]] | None:
     """The call's key and operands, if every value is a float or a plain tensor."""
     op, names, axis, dtype, keepdims = call
-    key, operands = [op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count], []
+    key: list[Any] = [op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count]
+    operands: list[Any] = []
     for name, value in zip(names, values):  # noqa: B905 (`strict` takes as long as the rest)
         if type(value) is float:
             key += name, (), (), torch.float64
@@ -127,12 +133,21 @@ def scan(call: Call, values: Sequence[Any]) -> tuple[Key, list[Any]] | None:
 
 def launch(key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
     """The fresh results. The tensors that were scanned must still be alive."""
-    run, allocators = PREPARED.get(key) or prepare(key)
+    run, allocators = _PREPARED.get(key) or prepare(key)
     results = tuple(map(operator.call, allocators))
     run(*operands, *map(Tensor.data_ptr, results))
     return results
 
 
-def launch_scaled(op: Op, key: Key, operands: list[Any], grad_scale: float) -> tuple[Tensor, ...]:
+def learn_shortcut(call: Call, x: Tensor) -> None:
+    """For a call with one input and one result. One guard, in C, stands for all that `scan` looks at."""
+    scanned = len(call.op.returned) == 1 and scan(call, [x])
+    if scanned and scanned[0] in _PREPARED:
+        (run, (allocate,)), sizes, strides = _PREPARED[scanned[0]], [list(x.shape)], [list(x.stride())]
+        guards = _guards.TensorGuards(x, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+        SHORTCUTS[*scanned[0][:6], x.shape] = guards.check, run, allocate
+
+
+def launch_scaled(op: Op, grad_scale: float, key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
     """Run another op on the same inputs, and one more."""
     return launch((op, *key[1:], "grad_scale", (), (), torch.float64), [*operands, grad_scale])

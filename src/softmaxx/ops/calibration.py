@@ -30,7 +30,11 @@ def _expected_gap(rows: Rows, x: Any, temperature: Any) -> list[Any]:
 
 
 _EXPECTED_GAP = Op(  # in units of the temperature
-    "expected_gap", Kernel("entropy", "gap", True, LONGEST_PACKED_FOR_LOGS), _expected_gap, (LOSSES,), {"temperature": Role.PER_ROW}
+    "expected_gap",
+    Kernel("entropy", "gap", True, LONGEST_PACKED_FOR_LOGS),
+    _expected_gap,
+    (LOSSES,),
+    {"temperature": Role.PER_ROW},
 )
 
 

@@ -33,7 +33,7 @@ def _terms(
         is_ignored, is_label = target == int(ignore_index), rows.columns(logits) == target
         logits, target = xp.where(is_ignored, 0.0, logits), xp.where(is_label, xp.ones_like(logits), 0.0)
         factor = xp.where(is_ignored, 0.0, xp.where(rows.sum(target) == 0, math.nan, factor))
-        row_weights = xp.where(is_ignored, 0.0, rows.sum(target * weight))
+        row_weights = xp.where(is_ignored, 0.0, rows.sum(target * weight) * factor)
     if label_smoothing is not None:
         live = xp.where(logits == -math.inf, 0.0, xp.ones_like(logits))
         target = target * (1 - label_smoothing) + live * label_smoothing / xp.clip(rows.sum(live), 1, None)

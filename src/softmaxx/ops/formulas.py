@@ -39,9 +39,8 @@ def distribution(rows: Rows, logits: Any, temperature: Any = 1.0) -> Distributio
     logsumexp = xp.where(is_empty, -math.inf, xp.where(is_empty, 0.0, row_top) / temperature + log_sum)
     poison = rows.spread(xp.where((row_top == math.inf) & (ties > 1), math.nan, xp.ones_like(rest)))
     is_impossible = is_impossible & (poison == 1)
-    return Distribution(
-        exps * poison / rows.spread(1 + rest), (distances - rows.spread(log_sum)) * poison, is_impossible, logsumexp
-    )
+    p = xp.where(is_impossible, 0.0, exps * poison / rows.spread(1 + rest))
+    return Distribution(p, (distances - rows.spread(log_sum)) * poison, is_impossible, logsumexp)
 
 
 def times(rows: Rows, weight: Any, amount: Any) -> Any:

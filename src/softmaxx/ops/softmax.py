@@ -46,7 +46,7 @@ def _signed_logsumexp(rows: Rows, x: Any, b: Any = None, **logit_parts: Any) -> 
     if b is None:
         result = distribution(rows, logits).logsumexp
         return [result, xp.where(result != result, result, xp.where(result == -math.inf, 0.0, xp.ones_like(result)))]
-    b = b + xp.zeros_like(logits)
+    b = xp.where(logits == -math.inf, 0.0, b + xp.zeros_like(logits))
     top = rows.max(xp.where(b == 0, -math.inf, logits))
     top = xp.where(xp.isinf(top), 0.0, top)
     is_harmless = logits - top < 700  # such an entry stays, so that its weight of 0 still gets a gradient
@@ -80,7 +80,7 @@ def _from_both(run: Any, saved: dict[str, Any], of_probabilities: Any, of_logsum
 def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, **fields: Any) -> Op:
     roles = {"temperature": Role.PER_ROW, "grad_scale": Role.PER_ROW, "b": Role.WIDENING}
     derivatives = {"x": derivative, "bias": derivative} if derivative else {}
-    return Op(name, kernel, formula, roles=roles, derivatives=derivatives, **fields)
+    return Op(name, kernel, formula, roles=roles, derivatives=derivatives, autocasts=True, **fields)
 
 
 _LOGIT_PARTS, _OUTPUT = ("bias", "where", "temperature"), ("out", "temperature")

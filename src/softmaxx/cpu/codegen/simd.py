@@ -196,7 +196,9 @@ def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> 
     yes, no = _alike(chosen, otherwise)
     lanes = max(condition.lanes, yes.lanes)
     yes, no = yes.broadcast(lanes), no.broadcast(lanes)
-    return yes.holding(emit.builder.select((condition.broadcast(lanes) if condition.lanes else condition).ir, yes.ir, no.ir))
+    return yes.holding(
+        emit.builder.select((condition.broadcast(lanes) if condition.lanes else condition).ir, yes.ir, no.ir)
+    )
 
 
 def maximum(first: Value | float, second: Value | float) -> Value:

@@ -49,11 +49,11 @@ class LabelWriter:
 @dataclasses.dataclass(frozen=True)
 class TargetWriter:
     probabilities: ProbabilityWriter
+    scale: Value
     kept: Value  # 1 - smoothing
     share: Value
     mass: Value
     shortfall: Value  # mass * (1 - the largest probability)
-    scale: Value
 
     @staticmethod
     def example(work: Work) -> TargetWriter:
@@ -144,11 +144,9 @@ def _finish_probabilities(work: Work, row: Int) -> None:
 
     is_impossible, mass = (abs(loss) == math.inf) & (distribution.top < math.inf), hit + rows.mass
     numbers = rows.kept, rows.share, mass, mass * rows.shortfall(distribution.rest)
-    writer = TargetWriter(
-        ProbabilityWriter.of(work, distribution.total, distribution.scaling),
-        *(each.to(work.dtype) for each in numbers),
-        saturated(work, totals.gradient_scale(work, row, where(is_impossible, 0.0, weights))),
-    )
+    scale = saturated(work, totals.gradient_scale(work, row, where(is_impossible, 0.0, weights)))
+    probabilities = ProbabilityWriter.of(work, distribution.total, distribution.scaling)
+    writer = TargetWriter(probabilities, scale, *(each.to(work.dtype) for each in numbers))
     Write.table(work).store(row, writer)
 
 

@@ -5,6 +5,7 @@ With the option "gap", the result is the mean gap alone.
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from softmaxx.cpu.codegen.simd import Int, Value
@@ -16,13 +17,16 @@ from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Tally, Writing, summar
 from softmaxx.cpu.kernels.tiles import Spot, Work, for_rows
 from softmaxx.cpu.records import Variant
 
+_LIFT = 2.0**32  # a probability too small for its type can still make up most of an entropy
+
 
 def _distribution(work: Work, row: Int) -> Distribution:
-    return Distribution.table(work).load(row, work.sweeps_across)
+    distribution = Distribution.table(work).load(row, work.sweeps_across)
+    return dataclasses.replace(distribution, factor=distribution.factor * _LIFT)
 
 
 def _moments(piece: Piece, distribution: Distribution, spots: tuple[Spot, ...], centre: Any = None) -> list[Value]:
-    """p * (gap - centre)."""
+    """_LIFT * p * (gap - centre)."""
     logits, is_extreme = piece.logits(spots), piece.work.current.is_extreme != 0
     gaps = [gap if centre is None else gap - centre for gap in distribution.gaps(logits, is_extreme)]
     return list(map(times, distribution.probabilities(piece.work, logits, is_extreme), gaps))
@@ -45,11 +49,14 @@ class Write(Writing):
 
     def results(self, settings: tuple[Distribution, Slope], spots: tuple[Spot, ...]) -> list[Value]:
         distribution, slope = settings
-        return [times(slope.scale, each) for each in _moments(self.piece, distribution, spots, slope.centre)]
+        return [
+            times(slope.scale, each * (1 / _LIFT)) for each in _moments(self.piece, distribution, spots, slope.centre)
+        ]
 
 
 def _finish(work: Work, row: Int) -> None:
-    mean_gap, log_sum = summarise(work, Tally, row).total.value(), Distribution.table(work).load(row).log_sum
+    mean_gap = summarise(work, Tally, row).total.value() / _LIFT
+    log_sum = Distribution.table(work).load(row).log_sum
     work.store_per_row("losses", row, mean_gap if work.variant.options == "gap" else mean_gap + log_sum)
     if work.has("out"):
         Slope.keep(work, row, totals.gradient_scale(work, row, mean_gap.full(1)), mean_gap)

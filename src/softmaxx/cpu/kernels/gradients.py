@@ -22,7 +22,6 @@ from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
 
-
 _DOMINANT = 0.34  # a log-probability nearer 0 than this needs expm1
 
 
@@ -138,7 +137,10 @@ class Write(Writing):
         if centre.temperature is not None:
             results = [(each.to(F64) / centre.temperature).to(work.dtype) for each in results]
         absent = where(centre.high == centre.high, 0.0, centre.high)
-        return [where(each == _impossible(work.variant), absent, result) for each, result in zip(outputs, results, strict=True)]
+        return [
+            where(each == _impossible(work.variant), absent, result)
+            for each, result in zip(outputs, results, strict=True)
+        ]
 
 
 def exports(variant: Variant) -> dict[str, Any]:

@@ -1,0 +1,62 @@
+"""Any Op as one PyTorch operator, softmaxx::apply, which is how torch.compile sees our kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softmaxx.frameworks import OPS, layouts, torch_autograd, torch_cpu
+from softmaxx.frameworks.torch_calls import Call
+
+
+def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
+    needs = [isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled() for value in values]
+    if not torch_autograd.has_derivatives(call, needs):
+        return call.by_formula(*values)
+    one = torch.ones((), dtype=torch.float64, device="cpu")  # a product keeps a float that varies out of the graph
+    tensors = [value if isinstance(value, Tensor) else one * value for value in values]
+    axes = None if call.axis is None else list(call.axis) if isinstance(call.axis, tuple) else [call.axis]
+    return tuple(_operator(tensors, call.op.name, " ".join(call.names), axes, call.dtype, call.keepdims))
+
+
+def _call_from(op: str, names: str, axes: Sequence[int] | None, dtype: str | None, keepdims: bool) -> Call:
+    axis = None if axes is None else axes[0] if len(axes) == 1 else tuple(axes)
+    return Call(OPS[op], tuple(names.split()), axis, dtype, keepdims)
+
+
+@torch.library.custom_op("softmaxx::apply", mutates_args=(), device_types="cpu")
+def _operator(
+    values: list[Tensor], op: str, names: str, axes: list[int] | None, dtype: str | None, keepdims: bool
+) -> list[Tensor]:
+    """Any op, as one node of a graph."""
+    scanned = torch_cpu.scan(_call_from(op, names, axes, dtype, keepdims), values)
+    if scanned is None:
+        raise ValueError("a tensor has no memory of its own; pass a clone of it")
+    return list(torch_cpu.launch(*scanned))
+
+
+@_operator.register_fake
+def _blank_results(values: list[Tensor], *settings: Any) -> list[Tensor]:
+    call = _call_from(*settings)
+    geometry, x = call.measure(call.outlines(values)), values[0]
+    return [
+        x.new_empty_strided(
+            geometry.shape_of(result, call.keepdims),
+            layouts.result_strides(geometry, result, x.stride(), call.keepdims),
+            dtype=getattr(torch, geometry.dtype_of(result)),
+        )
+        for result in call.op.returned
+    ]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    values, *settings = inputs
+    torch_autograd.save(ctx, _call_from(*settings), values, output, tuple(value.requires_grad for value in values))
+
+
+def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+    return torch_autograd.gradients(ctx, evaluate, upstream), None, None, None, None, None
+
+
+_operator.register_autograd(_backward, setup_context=_save)
