@@ -1,5 +1,7 @@
 """softmaxx by each of its ways to a result, behind one NumPy interface, so that one test serves them all."""
 
+import importlib.util
+
 import numpy as np
 import torch
 from reference import BFLOAT16, as_tensor
@@ -37,3 +39,7 @@ BACKENDS = {
     "tensors": OnTensors(lambda tensor: tensor),
     "formula": OnTensors(lambda tensor: tensor.as_subclass(Portable)),
 }
+if torch.cuda.is_available():
+    BACKENDS["gpu"] = OnTensors(lambda tensor: tensor.cuda())
+elif importlib.util.find_spec("triton"):
+    BACKENDS["gpu"] = OnTensors(lambda tensor: tensor)  # see interpreter.py

@@ -4,10 +4,14 @@ import sys
 import textwrap
 
 import pytest
+import torch
 from backends import BACKENDS
 from hypothesis import HealthCheck, settings
 
 import softmaxx
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -15,22 +19,36 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def _backend(request):
+    if request.param == "gpu" and not torch.cuda.is_available():
+        request.getfixturevalue("interpreted")
+    return BACKENDS[request.param]
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    import interpreter
+
+    with interpreter.as_a_gpu(monkeypatch):
+        yield
+
+
 @pytest.fixture(params=BACKENDS)
 def smx(request):
     """The library by each of its ways to a result."""
-    return BACKENDS[request.param]
+    return _backend(request)
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name not in ("formula", "tensors")])
+@pytest.fixture(params=[name for name in BACKENDS if name in ("numpy", "gpu")])
 def kernels(request):
     """Each set of kernels, which is what the accuracy bounds hold for."""
-    return BACKENDS[request.param]
+    return _backend(request)
 
 
 @pytest.fixture(params=[name for name in BACKENDS if name != "numpy"])
 def place(request):
     """A function that sends a tensor one way to a result."""
-    return BACKENDS[request.param].place
+    return _backend(request).place
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ LAYOUTS = [
 ]
 
 
-def assert_accurate(x, axis, temperature=1.0):
+def assert_accurate(smx, x, axis, temperature=1.0):
     limit = bound(x.dtype)
     exact = reference.softmax(x, axis, temperature)
     assert ulp_error(smx.softmax(x, axis, temperature=temperature), exact) <= limit
@@ -35,21 +35,21 @@ def assert_accurate(x, axis, temperature=1.0):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("shape", "axis"), LAYOUTS)
-def test_any_spread_and_offset(shape, axis, dtype):
+def test_any_spread_and_offset(kernels, shape, axis, dtype):
     for spread, offset in [(0.01, 0), (3, 0), (10, -100), (40, 0), (300, 0), (5, 2835), (5, -2845), (10, 3e4)]:
-        assert_accurate(logits(shape, dtype, spread, offset), axis)
+        assert_accurate(kernels, logits(shape, dtype, spread, offset), axis)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 @pytest.mark.parametrize(("shape", "axis"), [LAYOUTS[1], LAYOUTS[3], LAYOUTS[6]])
-def test_any_temperature(shape, axis, dtype):
+def test_any_temperature(kernels, shape, axis, dtype):
     for temperature in [0.03, 0.7, 11.0, 1e-6, 1e9, 1e-25, 1e30]:
         for offset in [0, 100, -1e4]:
-            assert_accurate(logits(shape, dtype, 5 * temperature, offset * temperature), axis, temperature)
+            assert_accurate(kernels, logits(shape, dtype, 5 * temperature, offset * temperature), axis, temperature)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_the_ends_of_the_range(dtype):
+def test_the_ends_of_the_range(kernels, dtype):
     info = np.finfo(dtype)
     values = np.array(
         [-info.max, -info.max / 3, -1, -info.tiny, 0, info.smallest_subnormal, info.tiny, 1, info.max], dtype
@@ -57,7 +57,7 @@ def test_the_ends_of_the_range(dtype):
     rows = np.random.default_rng(0).choice(values, (400, 3))
     for temperature in [1.0, 5e-324, 1e-300, 1e-45, float(info.tiny), 3.0, 1e38, 1e300, 1.7e308]:
         with np.errstate(over="ignore"):
-            assert_accurate(rows, 1, temperature)
+            assert_accurate(kernels, rows, 1, temperature)
 
 
 def test_a_subnormal_sum_with_bias_counts():
@@ -65,10 +65,10 @@ def test_a_subnormal_sum_with_bias_counts():
     assert ulp_error(smx.softmax(x, bias=np.float32(0), temperature=1e-39), reference.softmax(x, 0, 1e-39)) <= 8
 
 
-def test_temperature_per_row():
+def test_temperature_per_row(kernels):
     x, temperature = logits((50, 200)), np.geomspace(1e-30, 1e30, 50)
-    assert_accurate(x, 1, temperature[:, None])
-    assert_accurate(x.T.copy(), 0, temperature[None])
+    assert_accurate(kernels, x, 1, temperature[:, None])
+    assert_accurate(kernels, x.T.copy(), 0, temperature[None])
     np.testing.assert_array_equal(
         smx.softmax(x, temperature=temperature), smx.softmax(x, temperature=temperature[:, None])
     )
@@ -76,9 +76,9 @@ def test_temperature_per_row():
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
 @pytest.mark.parametrize("shape", [(2_000_000,), (400_000, 3)])
-def test_long_rows_do_not_drift(shape, dtype):
-    assert_accurate(logits(shape, dtype, 5), 0)
-    assert_accurate(np.sort(logits(shape, dtype, 200), 0), 0)
+def test_long_rows_do_not_drift(kernels, shape, dtype):
+    assert_accurate(kernels, logits(shape, dtype, 5), 0)
+    assert_accurate(kernels, np.sort(logits(shape, dtype, 200), 0), 0)
 
 
 def test_approx_does_not_drift():
@@ -87,10 +87,10 @@ def test_approx_does_not_drift():
     np.testing.assert_allclose(smx.softmax(x, approx=True)[0], 1 / (64 + (len(x) - 64) * np.exp(-17.3)), rtol=1e-3)
 
 
-def test_many_tiny_terms_count():
+def test_many_tiny_terms_count(kernels):
     x = np.full(1_000_000, -98, np.float32)
     x[777] = 0
-    assert_accurate(x, 0)
+    assert_accurate(kernels, x, 0)
 
 
 def test_float64_against_mpmath():
@@ -126,10 +126,10 @@ def test_softmax_and_logsumexp(shape, axis):
 
 
 @pytest.mark.parametrize("bias_type", [np.float32, np.float64, np.int64])
-def test_bias_is_added_with_one_rounding(bias_type):
+def test_bias_is_added_with_one_rounding(kernels, bias_type):
     x, bias = logits((40, 100), offset=1000), logits(100, bias_type)
     np.testing.assert_array_equal(
-        smx.softmax(x, bias=bias), smx.softmax((x.astype(np.float64) + bias).astype(np.float32))
+        kernels.softmax(x, bias=bias), kernels.softmax((x.astype(np.float64) + bias).astype(np.float32))
     )
 
 

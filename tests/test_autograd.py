@@ -192,3 +192,46 @@ def test_a_small_model_trains_to_the_same_loss():
     ours = train(smx.softmax, smx.cross_entropy)
     assert ours == pytest.approx(train(torch.softmax, functional.cross_entropy), rel=1e-4)
     assert ours < 0.8
+
+
+@pytest.mark.parametrize("learns_temperature", [False, True])
+def test_special_rows_whichever_way_the_gradient_comes(learns_temperature):
+    temperature = torch.tensor(1.0, requires_grad=learns_temperature)
+    x = torch.tensor([[0, inf, 1], [inf, inf, 1], [-inf, inf, 1]], requires_grad=True)
+    loss = smx.cross_entropy(x, [0, 0, 0], temperature=temperature, reduction="sum")
+    assert_close(torch.autograd.grad(loss, x)[0], torch.tensor([[-1, 1, 0], [nan] * 3, [0] * 3]), equal_nan=True)
+
+    x, aim = torch.zeros(2, 2, requires_grad=True), torch.tensor([[1, 0], [nan, nan]])
+    for loss_of in smx.distillation_loss, smx.cross_entropy:
+        loss = loss_of(x, aim, temperature=temperature, sample_weight=[1, 0])
+        gradients = torch.autograd.grad(loss, [x, temperature][: 1 + learns_temperature])
+        assert gradients[0][1].tolist() == [0, 0]
+        assert all(each.isfinite().all() for each in gradients)
+
+
+def test_empty_rows_have_empty_gradients(place):
+    x = torch.zeros(3, 0, requires_grad=True)
+    assert torch.autograd.grad(smx.logsumexp(place(x), 1).sum(), x)[0].shape == (3, 0)
+
+
+def test_saved_tensor_hooks():
+    function, expected = (
+        FUNCTIONS["softmax by temperature"],
+        value_and_gradients(FUNCTIONS["softmax by temperature"], *inputs()),
+    )
+    with torch.autograd.graph.save_on_cpu():
+        assert_close(value_and_gradients(function, *inputs()), expected)
+        for _ in range(3):
+            loss = smx.cross_entropy(inputs()[0], LABELS)
+            assert loss.grad_fn.ready is None  # no gradient is held where the hooks cannot see it
+            loss.backward()
+
+
+def test_plain_arguments_compile():
+    def function(x):
+        weights = smx.softmax(x, temperature=np.sqrt(x.shape[-1]), where=[True, True, False, True])
+        return smx.cross_entropy(weights, [0, 1, 3], weight=np.arange(4.0), temperature=[1.0, 2.0, 3.0])
+
+    x = inputs()[0]
+    assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
+    assert_close(torch.func.functionalize(function)(x), function(x))

@@ -36,6 +36,11 @@ def test_the_loss_is_least_there(seed, scale, truth):
     assert losses[0] > losses[1] < losses[2]
 
 
+def test_a_row_that_is_certain_and_right_changes_nothing():
+    rows = [[2, 0], [2, 0], [0, 1], [3, 0]]
+    assert_allclose(smx.fit_temperature([[np.inf, 0], *rows], [0] * 5), smx.fit_temperature(rows, [0] * 4), rtol=1e-6)
+
+
 def test_binary_scores():
     scores = logits(50_000, np.float64)
     labels = np.random.default_rng(1).logistic(size=len(scores)) < scores / 2
@@ -59,7 +64,8 @@ def test_tensors_masked_classes_and_ignored_rows():
         ([[2, 0], [0, 1]], [0, 1], "every label is its row's top class"),
         ([[2, 0], [0, 1]], [1, 1], "no better than a uniform guess"),
         ([1, 1, -1, -1], [0, 1, 0, 1], "no better than a uniform guess"),
-        ([[2, 0], [0, 1]], [0, 2], "is 2 at index"),
+        ([[2, 0], [0, 1]], [0, 2], "labels holds 2, but logits has 2 classes"),
+        ([[2], [0]], [0, 1], "binary scores as a 1-D array"),
         ([[2, 0], [0, 1]], [0, 0.5], "labels holds 0.5"),
         ([[2, 0], [0, 1]], [0], "labels has shape"),
         ([[2, 0], [np.nan, 1]], [1, 0], r"loss of nan in row \(1,\)"),

@@ -70,7 +70,7 @@ def test_lesser_instruction_sets(name):
         "no:cacheprovider",
         *files,
         "-k",
-        "not tensors and not formula",
+        "not tensors and not formula and not gpu",
     ]
     done = subprocess.run(command, env=os.environ | {"SOFTMAXX_ISA": name}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

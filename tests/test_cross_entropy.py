@@ -65,8 +65,8 @@ def test_known_answers(smx):
 
 
 @pytest.mark.parametrize("target", [[0], [[1.0, 0.0]]])
-def test_a_dominant_class_does_not_cancel(kernels, target):
-    _, gradient = kernels.cross_entropy_and_grad(np.float32([[0, -20]]), target)
+def test_a_dominant_class_does_not_cancel(smx, target):
+    _, gradient = smx.cross_entropy_and_grad(np.float32([[0, -20]]), target)
     assert_allclose(gradient, [[-2.0611536e-9, 2.0611536e-9]], rtol=3e-7)
 
 

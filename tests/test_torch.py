@@ -7,6 +7,7 @@ from backends import as_array
 from numpy.testing import assert_array_equal
 from reference import FLOATS, as_tensor, logits
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import softmaxx as smx
 import softmaxx.nn
@@ -108,6 +109,8 @@ def test_a_bad_label_raises_or_else_gives_nan():
     x, labels = tensor((2, 3)).requires_grad_(), torch.tensor([0, 3])
     with pytest.raises(ValueError, match=r"target is 3 at index \(1,\)"):
         smx.cross_entropy(x, labels)
+    with FlopCounterMode(display=False), pytest.raises(ValueError, match="target is 3"):
+        smx.cross_entropy(x, labels)
     assert torch.vmap(smx.cross_entropy)(x, labels).isnan().tolist() == [False, True]
 
 
@@ -135,6 +138,34 @@ def test_modules_replace_pytorchs(shape):
         ours.load_state_dict(theirs.state_dict())
         assert_close(ours(*inputs), theirs(*inputs))
     assert softmaxx.nn.DistillationLoss(2.0)(x, -x) == smx.distillation_loss(x, -x, temperature=2.0)
+
+
+def test_modules_give_contiguous_results_and_trace():
+    model, x = torch.nn.Sequential(softmaxx.nn.Softmax(1)), tensor((4, 5)).T
+    assert model(x).is_contiguous()
+    assert_close(torch.fx.symbolic_trace(model)(x), x.softmax(1))
+
+
+def test_a_fork_while_another_thread_is_in_a_call(run_python):
+    printed = run_python("""
+        import os, threading, torch, softmaxx as smx
+
+        large, small = torch.randn(4000, 1000), torch.randn(400, 1000)
+        expected, _ = smx.softmax(small, temperature=2.0), smx.softmax(large)
+        done = threading.Event()
+        def keep_busy():
+            while not done.is_set():
+                smx.softmax(large)
+        threading.Thread(target=keep_busy).start()
+        statuses = set()
+        for _ in range(40):
+            if not os.fork():
+                os._exit(not torch.equal(smx.softmax(small, temperature=2.0), expected))
+            statuses.add(os.wait()[1])
+        done.set()
+        print(statuses)
+    """)
+    assert printed == "{0}"
 
 
 def test_threads_forks_and_data_loaders(run_python):

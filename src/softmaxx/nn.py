@@ -10,34 +10,45 @@ import softmaxx
 __all__ = ["CrossEntropyLoss", "DistillationLoss", "LogSoftmax", "Softmax"]
 
 
-def _axis(dim: int | None, rank: int) -> int:
-    """Without a `dim`, PyTorch picks one from the rank."""
-    return dim if dim is not None else 0 if rank in (0, 1, 3) else 1
+@torch.fx.wrap  # each of these is one node to torch.fx
+def _normalise(name: str, input: Tensor, dim: int | None) -> Tensor:
+    """As in PyTorch, a missing `dim` follows from the rank, and the result is contiguous."""
+    axis = dim if dim is not None else 0 if input.ndim in (0, 1, 3) else 1
+    return getattr(softmaxx, name)(input, axis).contiguous()
+
+
+@torch.fx.wrap
+def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
+        target = target[0]
+    return softmaxx.cross_entropy(input, target, 1 if input.ndim > 1 else 0, **options)
+
+
+@torch.fx.wrap
+def _distillation_loss(student: Tensor, teacher: Tensor, **options: Any) -> Tensor:
+    return softmaxx.distillation_loss(student, teacher, **options)
 
 
 class Softmax(torch.nn.Softmax):
     def forward(self, input: Tensor) -> Tensor:
-        return softmaxx.softmax(input, _axis(self.dim, input.ndim))
+        return _normalise("softmax", input, self.dim)
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
     def forward(self, input: Tensor) -> Tensor:
-        return softmaxx.log_softmax(input, _axis(self.dim, input.ndim))
+        return _normalise("log_softmax", input, self.dim)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """The classes are on axis 1, or on the only axis."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
-            target = target[0]
-        return softmaxx.cross_entropy(
+        return _cross_entropy(
             input,
             target,
-            1 if input.ndim > 1 else 0,
             weight=self.weight,
             ignore_index=self.ignore_index,
-            label_smoothing=self.label_smoothing,
+            label_smoothing=float(self.label_smoothing),
             reduction=self.reduction,
         )
 
@@ -50,7 +61,7 @@ class DistillationLoss(torch.nn.Module):
         self.temperature, self.reduction = temperature, reduction
 
     def forward(self, student: Tensor, teacher: Tensor, sample_weight: Tensor | None = None) -> Tensor:
-        return softmaxx.distillation_loss(
+        return _distillation_loss(
             student, teacher, temperature=self.temperature, sample_weight=sample_weight, reduction=self.reduction
         )
 

@@ -27,6 +27,7 @@ class Argument(NamedTuple):
     dtype: np.dtype
     strides: tuple[int, ...]  # against the common shape: 0 where it broadcasts
     per_row: bool
+    is_scratch: bool = False
 
 
 def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:

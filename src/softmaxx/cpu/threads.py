@@ -131,8 +131,8 @@ def _before_fork() -> None:
 
 def _after_fork_in_child() -> None:
     global count
-    # Another thread may have started workers again just before the fork.
-    _pool[0, [Pool._fields.index("busy"), Pool._fields.index("workers")]] = 0
+    # Another thread may have been in a call at the fork, and left workers counted or tiles in their workspaces.
+    _pool[0, [Pool._fields.index(name) for name in ("busy", "workers", "equipped")]] = 0
     _pool[1:, Mailbox._fields.index("lock")] = 0
     count = chosen_count or _default_count()
 

@@ -1,4 +1,4 @@
-"""Decides where a call's results lie in memory, and binds its CPU kernel. Done once for each layout."""
+"""Decides where a call's results lie in memory, and binds its kernel. Done once for each layout."""
 
 import functools
 import math
@@ -19,6 +19,11 @@ class Array(NamedTuple):
     shape: Shape
     strides: Shape  # in bytes
     dtype: np.dtype
+
+    @property
+    def steps(self) -> Shape:
+        """The strides in elements."""
+        return tuple(stride // self.dtype.itemsize for stride in self.strides)
 
     @property
     def outline(self) -> shapes.Input:
@@ -68,7 +73,7 @@ def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool)
     array = Array(result.name, geometry.shape_of(result, keepdims), strides, dtype)
     if result.extent != "entries":
         strides = _spread(array, geometry.row_shape if result.extent == "rows" else (1,) * len(geometry.shape))
-    return array, calls.Argument(result.name, dtype, strides, result.extent != "entries")
+    return array, calls.Argument(result.name, dtype, strides, result.extent != "entries", result.is_scratch)
 
 
 def bind(
@@ -77,8 +82,8 @@ def bind(
     axis: Axis,
     dtype: str | None,
     keepdims: bool,
-    crew: threads.Crew,
     default_float: str,
+    bind_kernel: Callable[..., Callable[..., None]],
 ) -> Binding | None:
     """The last array may be "out", which is then the first result. Returns None if it must be filled by a copy."""
     inputs = [array for array in arrays if array.name != "out"]
@@ -97,11 +102,17 @@ def bind(
         if [size for size, _ in layout.reduced] != [size for size, _ in natural.reduced]:
             return None  # these fix the order of a row's sum, which `out` must not change
 
-    run = None if 0 in geometry.shape else calls.bind(op.kernel, np.dtype(geometry.work_dtype), layout, arguments, crew)
-    if op.results[-1].is_scratch:
-        scratch = results.pop()
-        run = run and functools.partial(_run_with_scratch, run, math.prod(scratch.shape), scratch.dtype)
+    run = None if 0 in geometry.shape else bind_kernel(op.kernel, np.dtype(geometry.work_dtype), layout, arguments)
     return Binding(run, results)
+
+
+def bind_on_cpu(crew: threads.Crew, op: Op, *call: Any) -> Binding | None:
+    """As `bind`, but `run` finds its own memory for a scratch result."""
+    binding = bind(op, *call, bind_kernel=functools.partial(calls.bind, crew=crew))  # type: ignore[misc]
+    if binding is None or not op.results[-1].is_scratch:
+        return binding
+    run, (*results, scratch) = binding
+    return Binding(run and functools.partial(_run_with_scratch, run, math.prod(scratch.shape), scratch.dtype), results)
 
 
 def _run_with_scratch(run: Callable[..., None], size: int, dtype: np.dtype, *operands: Any) -> None:

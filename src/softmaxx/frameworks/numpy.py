@@ -52,6 +52,11 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
     return _convert_and_apply(op, {"x": x, **others}, axis, dtype, out, keepdims)
 
 
+def beside(x: Any, name: str, value: Any) -> Any:
+    """Another input as an array that can go with x."""
+    return as_array(name, value)
+
+
 def peek(array: Any) -> Any:
     """The values, if looking costs no wait and ends no trace. Otherwise None."""
     return array
@@ -75,7 +80,7 @@ def _prepare(key: Key) -> Prepared:
     arrays = [layouts.Array(*key[start : start + 4]) for start in range(5, len(key), 4)]
     has_out, binding = arrays[-1].name == "out", None
     if not any(array.dtype.hasobject and array.name != "out" for array in arrays):
-        binding = layouts.bind(op, arrays, axis, dtype, keepdims, threads.Crew(thread_count), "float64")
+        binding = layouts.bind_on_cpu(threads.Crew(thread_count), op, arrays, axis, dtype, keepdims, "float64")
     prepared: Prepared = None, None
     if binding is not None:
         run = binding.run or functools.partial(_fill_empty, op)

@@ -21,7 +21,7 @@ def float_type(dtype: np.dtype) -> np.dtype:
 
 def work_type(*dtypes: np.dtype) -> np.dtype:
     """The type that kernels compute in, given those of the inputs and the result."""
-    return np.dtype(np.float64 if any(float_type(dtype).itemsize == 8 for dtype in dtypes) else np.float32)
+    return np.dtype(shapes.work_type(*map(layouts.type_name, dtypes)))
 
 
 def as_array(name: str, value: Any) -> np.ndarray:

@@ -47,7 +47,7 @@ def check_real(name: str, dtype: str) -> None:
         raise TypeError(f"{name} has dtype {dtype}; pass integers, booleans or one of {', '.join(FLOATS)}")
 
 
-def _work_type(*dtypes: str) -> str:
+def work_type(*dtypes: str) -> str:
     return "float32" if all(dtype in FLOATS[:3] for dtype in dtypes) else "float64"
 
 
@@ -59,8 +59,8 @@ def measure(op: Op, inputs: Sequence[Input], axis: Axis, dtype: str | None, defa
             shape = _widened(name, own, shape)
     dtype = dtype or (x_dtype if x_dtype in FLOATS else default_float)
     peers = [each.dtype for each in inputs if op.role(each.name) is Role.MATCHING]
-    loss_dtype = _work_type(dtype, *(peer if peer in FLOATS else default_float for peer in peers))
-    work_dtype = "float64" if op.computes_in_float64 else _work_type(dtype, x_dtype, *peers)
+    loss_dtype = work_type(dtype, *(peer if peer in FLOATS else default_float for peer in peers))
+    work_dtype = "float64" if op.computes_in_float64 else work_type(dtype, x_dtype, *peers)
     return Geometry(shape, _axes(axis, shape), dtype, loss_dtype, work_dtype)
 
 

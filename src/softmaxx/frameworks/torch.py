@@ -21,6 +21,7 @@ from softmaxx.frameworks import (
     torch_autograd,
     torch_calls,
     torch_cpu,
+    torch_gpu,
     torch_groups,
     torch_operator,
 )
@@ -54,7 +55,7 @@ def apply(op: Op, x: Tensor, others: dict[str, Any], axis: Axis, dtype: str | No
     return results if len(results) > 1 else results[0]
 
 
-def _beside(x: Tensor, name: str, value: Any) -> Any:
+def beside(x: Tensor, name: str, value: Any) -> Any:
     """An input as a tensor on x's device."""
     if isinstance(value, Tensor):
         if value.is_nested or value.layout != torch.strided:
@@ -64,6 +65,8 @@ def _beside(x: Tensor, name: str, value: Any) -> Any:
         if value.ndim or not value.is_cpu:
             raise ValueError(f"{name} is on {value.device}, but the first argument is on {x.device}; move it there")
         return value.to(x.device, non_blocking=True)
+    if is_dynamo_compiling():
+        return value if type(value) is float else torch.as_tensor(np.asarray(value), device=x.device)
     if isinstance(value, float):
         return float(value)
     array = as_array(name, value)
@@ -75,29 +78,38 @@ def _beside(x: Tensor, name: str, value: Any) -> Any:
 
 
 def _converted(call: Call, values: Sequence[Any]) -> list[Any]:
-    return [_beside(values[0], name, value) for name, value in zip(call.names, values, strict=True)]
+    return [beside(values[0], name, value) for name, value in zip(call.names, values, strict=True)]
 
 
 def _evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     if is_watched():
         return _evaluate_watched(call, _converted(call, values))
-    scanned = torch_cpu.scan(call, values)
+    kernels: Any = torch_cpu
+    scanned = kernels.scan(call, values)
     if scanned is None:
         values = unwrap_dead_wrappers(tuple(_converted(call, values)))  # those that a torch.func.vjp saved
-        scanned = torch_cpu.scan(call, values)
+        kernels = torch_gpu if torch_gpu.multiprocessors(values[0].device) else torch_cpu
+        scanned = kernels.scan(call, values)
         if scanned is None:
             return call.by_formula(*values)
     if is_grad_enabled() and _any_requires_grad(*values):
-        return torch_autograd.record_on_cpu((_evaluate, call, scanned), *values)
-    return torch_cpu.launch(*scanned)
+        return torch_autograd.record((_evaluate, call, kernels, scanned), *values)
+    return kernels.launch(*scanned)
+
+
+def _is_functionalized() -> bool:
+    """PyTorch has no rule for an autograd.Function under this transform."""
+    functorch = torch._C._functorch
+    return any(each.key() == functorch.TransformType.Functionalize for each in functorch.get_interpreter_stack())
 
 
 def _evaluate_watched(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
     is_compiling, is_transformed = is_dynamo_compiling(), _are_functorch_transforms_active()
     is_portable = torch.compiler.is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
-    if is_portable or forward_ad._current_level >= 0 or not values[0].is_cpu:
+    has_kernel = values[0].is_cpu or torch_gpu.has_kernel(call.op.kernel.program, values[0].device)
+    if is_portable or forward_ad._current_level >= 0 or not has_kernel:
         return call.by_formula(*values)
-    if is_transformed and not is_compiling:
+    if is_transformed and not is_compiling and not _is_functionalized():
         return torch_autograd.Transformable.apply(_evaluate, call, *values)
     has_subclasses = any(isinstance(value, Tensor) and type(value) not in PLAIN_TYPES for value in values)
     if is_transformed or (is_compiling and has_subclasses):
@@ -129,7 +141,7 @@ def _evaluate_into(out: Any, call: Call, *given: Any) -> tuple[Tensor, ...]:
 
 
 def apply_to_groups(op: Op, x: Tensor, segment_ids: Any) -> Tensor:
-    ids = _beside(x, "segment_ids", segment_ids)
+    ids = beside(x, "segment_ids", segment_ids)
     if not isinstance(ids, Tensor):
         raise TypeError(f"segment_ids is {ids}; pass one integer for each entry of axis 0")
     if is_watched() or not (is_plain(x) and is_plain(ids)):
@@ -139,8 +151,10 @@ def apply_to_groups(op: Op, x: Tensor, segment_ids: Any) -> Tensor:
 
 def peek(tensor: Tensor) -> Any:
     """The values, if looking costs no wait and ends no trace. Otherwise None."""
-    if is_watched() or not is_plain(tensor):
+    if is_dynamo_compiling() or not is_plain(tensor):
         return None
+    if is_watched():
+        return None if torch.jit.is_tracing() else as_numpy(tensor)
     return as_numpy(tensor) if tensor.ndim else tensor.item()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _top_saved_tensors_default_hooks as _saving_hooks
 
 from softmaxx.frameworks import Op, Role, shapes, torch_cpu
 from softmaxx.frameworks.torch_calls import Call, is_watched, outline
@@ -31,29 +32,40 @@ def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...],
 
 def save(ctx: Any, call: Call, values: Sequence[Any], results: Sequence[Tensor], needs: tuple[bool, ...]) -> None:
     uses_kernels, names, places = _keeper(call, needs)
-    candidates = (*values, results[0])
-    tensors: dict[str, Tensor] = {}
-    floats: dict[str, Any] = {}
-    for name, place in zip(names, places):  # noqa: B905 (`strict` is slow)
-        (tensors if isinstance(candidates[place], Tensor) else floats)[name] = candidates[place]
-    ctx.notes = call, needs, uses_kernels, tuple(tensors), floats
-    ctx.save_for_backward(*tensors.values())
+    kept = list(map((*values, results[0]).__getitem__, places))
+    floats = [value if type(value) is float else None for value in kept]
+    ctx.notes = call, needs, uses_kernels, names, floats
+    ctx.save_for_backward(*[None if type(value) is float else value for value in kept])
 
 
-def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor]) -> list[Tensor | None]:
+def _pull_back(function: Callable[..., Any], inputs: list[Tensor], upstream: Sequence[Tensor]) -> Sequence[Any]:
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        aliases = [each.view_as(each) for each in inputs]  # or one input could get the gradient of another
+        pairs = [pair for pair in zip(function(*aliases), upstream, strict=True) if pair[0].requires_grad]
+    results, weights = zip(*pairs, strict=True)
+    return torch.autograd.grad(results, aliases, weights, create_graph=creates_graph, allow_unused=True)
+
+
+def _pull_back_transformed(function: Callable[..., Any], inputs: list[Tensor], upstream: Sequence[Tensor]) -> Any:
+    return torch.func.vjp(function, *inputs)[1](tuple(upstream))
+
+
+def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_back: Any = _pull_back) -> list[Any]:
     """Autograd itself sums each over the axes along which its input was broadcast, and converts its type."""
-    call, needs, uses_kernels, tensor_names, floats = ctx.notes
-    saved = dict(zip(tensor_names, ctx.saved_tensors), **floats)  # noqa: B905
+    call, needs, uses_kernels, names, floats = ctx.notes
+    kept = zip(names, ctx.saved_tensors, floats, strict=True)
+    saved = {name: number if tensor is None else tensor for name, tensor, number in kept}
     wanted = list(itertools.compress(call.names, needs))
 
     def run(op: Op, x: Tensor, others: dict[str, Any]) -> Tensor:
         return evaluate(Call(op, ("x", *others), call.axis, None, False), x, *others.values())[0]
 
     def formula(*varied: Tensor) -> tuple[Tensor, ...]:
-        return call.by_formula(*map((saved | dict(zip(wanted, varied, strict=True))).get, call.names))
+        return call.by_formula(*(saved | dict(zip(wanted, varied, strict=True))).values())
 
     if not uses_kernels:
-        in_order = iter(torch.func.vjp(formula, *map(saved.get, wanted))[1](tuple(upstream)))
+        in_order = iter(pull_back(formula, [saved[name] for name in wanted], upstream))
         return [next(in_order) if each else None for each in needs]
     derivatives = call.op.derivatives
     found = {each: each(run, saved, *upstream) for each in set(map(derivatives.get, wanted))}
@@ -77,20 +89,22 @@ class Forecast:
 _forecasts: dict[Op, Forecast] = collections.defaultdict(Forecast)
 
 
-class OnCpu(torch.autograd.Function):
-    """For a call that `torch_cpu.scan` accepted."""
+class WithKernels(torch.autograd.Function):
+    """For a call that the `scan` of torch_cpu or torch_gpu accepted."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Evaluate, Call, Any], *values: Any) -> tuple[Tensor, ...]:
-        (ctx.evaluate, call, scanned), needs, ctx.ready = job, ctx.needs_input_grad[1:], None
-        fused = call.op.with_gradient
-        ctx.forecast = forecast = _forecasts[fused] if fused and not any(needs[1:]) else None
-        if fused and forecast and forecast.is_steady:
-            ctx.expected = forecast.upstream
-            ctx.ready, total = torch_cpu.launch_scaled(fused, ctx.expected, *scanned)
+    def forward(ctx: Any, job: tuple[Evaluate, Call, Any, Any], *values: Any) -> tuple[Tensor, ...]:
+        ctx.evaluate, call, kernels, scanned = job
+        needs = ctx.needs_input_grad[1:]
+        # Checking a forecast would wait for a GPU. Hooks, as in checkpointing, mean that memory is short.
+        can_forecast = call.op.with_gradient and kernels is torch_cpu and not any(needs[1:]) and not _saving_hooks(True)
+        ctx.forecast = _forecasts[call.op] if can_forecast else None
+        if can_forecast and ctx.forecast.is_steady:
+            ctx.expected = ctx.forecast.upstream
+            ctx.ready, total = torch_cpu.launch_with_gradient(ctx.expected, *scanned)
             results: tuple[Tensor, ...] = (total,)
         else:
-            results = torch_cpu.launch(*scanned)
+            ctx.ready, results = None, kernels.launch(*scanned)
         save(ctx, call, values, results, needs)
         return results
 
@@ -106,7 +120,7 @@ class OnCpu(torch.autograd.Function):
         return None, *gradients(ctx, ctx.evaluate, upstream)
 
 
-record_on_cpu = super(torch.autograd.Function, OnCpu).apply  # Function.apply first looks for transforms, slowly
+record = super(torch.autograd.Function, WithKernels).apply  # Function.apply first looks for transforms, slowly
 
 
 class Transformable(torch.autograd.Function):
@@ -118,7 +132,7 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients(ctx, ctx.evaluate, upstream)
+        return None, None, *gradients(ctx, ctx.evaluate, upstream, _pull_back_transformed)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -60,7 +60,8 @@ class Call(NamedTuple):
             arrays[name] = _for_formula(op, name, value.reshape(shape), work) if isinstance(value, Tensor) else value
         x = arrays.pop("x").expand(geometry.shape)
         if any(geometry.shape[i] == 0 for i in geometry.axes):
-            results = [x.sum(geometry.axes, keepdim=True) + (result.empty or 0) for result in op.returned]
+            sums = x.sum(geometry.axes, keepdim=True)
+            results = [x if result.extent == "entries" else sums + (result.empty or 0) for result in op.returned]
         else:
             results = op.formula(Rows(torch, geometry.axes), x, **arrays)
         return tuple(

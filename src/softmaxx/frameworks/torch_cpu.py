@@ -10,23 +10,22 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor, get_default_dtype, get_num_threads
 
 from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
-from softmaxx.frameworks import Op, layouts, numpy_buffers, shapes
+from softmaxx.frameworks import layouts, numpy_buffers, shapes
 from softmaxx.frameworks.torch_calls import Call, dtype_name
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 
-# op, axis, dtype, keepdims, the thread counts of PyTorch and of ours; then each input's name, shape, strides and type
+# The call, the thread counts of PyTorch and of ours, and the default float type; then each input's shape, strides, type
 Key = tuple[Any, ...]
 Prepared = tuple[Any, list[Callable[[], Tensor]]]  # a function of the operands, and an allocator for each fresh result
 
-_PREPARED: dict[Key, Prepared] = {}
-SHORTCUTS: dict[
-    Key, tuple[Callable[[Tensor], bool], Any, Callable[[], Tensor]]
-] = {}  # by the start of a key, and x's shape
+# By op, axis, dtype, keepdims, the two thread counts and x's shape: a guard, a function of addresses, an allocator.
+SHORTCUTS: dict[Key, tuple[Callable[[Tensor], bool], Any, Callable[[], Tensor]]] = {}
+_FLOAT = (), (), torch.float64
 _HAS_OPENMP = threads.borrow_openmp(torch._C.__file__)
 _guards: Any = torch._C._dynamo.guards
 _empty_strided = _guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
@@ -69,42 +68,31 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
-def crew() -> threads.Crew:
-    team = get_num_threads()
-    return threads.Crew(min(team, threads.chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
-
-
+@functools.lru_cache(layouts.MOST_REMEMBERED)
 def prepare(key: Key) -> Prepared:
-    """The function is None if the last array is "out", and must be filled by a copy."""
-    if key in _PREPARED:
-        return _PREPARED[key]
-    op, axis, dtype, keepdims = key[:4]
-    arrays = [_array(*key[start : start + 4]) for start in range(6, len(key), 4)]
-    default_float = dtype_name(torch.get_default_dtype())
-    binding = layouts.bind(op, arrays, axis, dtype, keepdims, crew(), default_float)
+    """The function is None if the last input is "out", and must be filled by a copy."""
+    (op, names, axis, dtype, keepdims), team, chosen_count, default_float, *described = key
+    arrays = [_array(name, *each) for name, each in zip(names, described, strict=True)]
+    crew = threads.Crew(min(team, chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
+    binding = layouts.bind_on_cpu(crew, op, arrays, axis, dtype, keepdims, dtype_name(default_float))
     if binding is None:
         return None, []
-    fresh = list(zip(binding.results, op.returned, strict=True))[arrays[-1].name == "out" :]
+    fresh = [
+        (array, result) for array, result in zip(binding.results, op.returned, strict=True) if array.name not in names
+    ]
     if binding.run is None:
         return (lambda *addresses: None), [functools.partial(_filled, array, result.empty) for array, result in fresh]
-    prepared = binding.run, [_allocator(array) for array, _ in fresh]
-    if all(array.dtype.name in shapes.FLOATS or array.name != "x" for array in arrays):  # else the default type matters
-        if len(_PREPARED) >= layouts.MOST_REMEMBERED:
-            _PREPARED.clear()
-            SHORTCUTS.clear()
-        _PREPARED[key] = prepared
-    return prepared
+    return binding.run, [_allocator(array) for array, _ in fresh]
 
 
 def _allocator(array: layouts.Array) -> Callable[[], Tensor]:
     dtype, size = getattr(torch, array.dtype.name), math.prod(array.shape) * array.dtype.itemsize
-    strides = tuple(each // array.dtype.itemsize for each in array.strides)
     if not numpy_buffers.reuses_pages(size):
-        return functools.partial(_empty_strided, array.shape, strides, dtype)
+        return functools.partial(_empty_strided, array.shape, array.steps, dtype)
 
     def allocate() -> Tensor:
         storage = torch.from_numpy(numpy_buffers.large_block(size)).untyped_storage()
-        return _empty_strided((0,), (1,), dtype).set_(storage, 0, array.shape, strides)
+        return _empty_strided((0,), (1,), dtype).set_(storage, 0, array.shape, array.steps)
 
     return allocate
 
@@ -115,39 +103,42 @@ def _filled(array: layouts.Array, value: float | None) -> Tensor:
 
 def scan(call: Call, values: Sequence[Any]) -> tuple[Key, list[Any]] | None:
     """The call's key and operands, if every value is a float or a plain tensor."""
-    op, names, axis, dtype, keepdims = call
-    key: list[Any] = [op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count]
+    key: list[Any] = [call, get_num_threads(), threads.chosen_count, get_default_dtype()]
     operands: list[Any] = []
-    for name, value in zip(names, values):  # noqa: B905 (`strict` takes as long as the rest)
+    for value in values:
         if type(value) is float:
-            key += name, (), (), torch.float64
+            key.append(_FLOAT)
             operands.append(value)
             continue
         address = address_of(value)
         if not (address and value.is_cpu) or value.is_nested:
             return None
-        key += name, value.shape, value.stride(), value.dtype
+        key.append((value.shape, value.stride(), value.dtype))
         operands.append(address)
     return tuple(key), operands
 
 
 def launch(key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
     """The fresh results. The tensors that were scanned must still be alive."""
-    run, allocators = _PREPARED.get(key) or prepare(key)
+    run, allocators = prepare(key)
     results = tuple(map(operator.call, allocators))
     run(*operands, *map(Tensor.data_ptr, results))
     return results
 
 
+def launch_with_gradient(grad_scale: float, key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
+    """Run the op's `with_gradient` instead."""
+    op, names, *settings = key[0]
+    return launch(((op.with_gradient, (*names, "grad_scale"), *settings), *key[1:], _FLOAT), [*operands, grad_scale])
+
+
 def learn_shortcut(call: Call, x: Tensor) -> None:
     """For a call with one input and one result. One guard, in C, stands for all that `scan` looks at."""
-    scanned = len(call.op.returned) == 1 and scan(call, [x])
-    if scanned and scanned[0] in _PREPARED:
-        (run, (allocate,)), sizes, strides = _PREPARED[scanned[0]], [list(x.shape)], [list(x.stride())]
+    scanned = len(call.op.returned) == 1 and x.is_floating_point() and scan(call, [x])
+    if scanned:
+        (run, (allocate,)), sizes, strides = prepare(scanned[0]), [list(x.shape)], [list(x.stride())]
         guards = _guards.TensorGuards(x, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-        SHORTCUTS[*scanned[0][:6], x.shape] = guards.check, run, allocate
-
-
-def launch_scaled(op: Op, grad_scale: float, key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
-    """Run another op on the same inputs, and one more."""
-    return launch((op, *key[1:], "grad_scale", (), (), torch.float64), [*operands, grad_scale])
+        if len(SHORTCUTS) >= layouts.MOST_REMEMBERED:
+            SHORTCUTS.clear()
+        key = call.op, call.axis, call.dtype, call.keepdims, get_num_threads(), threads.chosen_count, x.shape
+        SHORTCUTS[key] = guards.check, run, allocate

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softmaxx.frameworks import OPS, layouts, torch_autograd, torch_cpu
+from softmaxx.frameworks import OPS, layouts, torch_autograd, torch_cpu, torch_gpu
 from softmaxx.frameworks.torch_calls import Call
 
 
@@ -14,7 +14,7 @@ def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     needs = [isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled() for value in values]
     if not torch_autograd.has_derivatives(call, needs):
         return call.by_formula(*values)
-    one = torch.ones((), dtype=torch.float64, device="cpu")  # a product keeps a float that varies out of the graph
+    one = values[0].new_ones((), dtype=torch.float64)  # a product keeps a float that varies out of the graph
     tensors = [value if isinstance(value, Tensor) else one * value for value in values]
     axes = None if call.axis is None else list(call.axis) if isinstance(call.axis, tuple) else [call.axis]
     return tuple(_operator(tensors, call.op.name, " ".join(call.names), axes, call.dtype, call.keepdims))
@@ -25,15 +25,16 @@ def _call_from(op: str, names: str, axes: Sequence[int] | None, dtype: str | Non
     return Call(OPS[op], tuple(names.split()), axis, dtype, keepdims)
 
 
-@torch.library.custom_op("softmaxx::apply", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("softmaxx::apply", mutates_args=())
 def _operator(
     values: list[Tensor], op: str, names: str, axes: list[int] | None, dtype: str | None, keepdims: bool
 ) -> list[Tensor]:
     """Any op, as one node of a graph."""
-    scanned = torch_cpu.scan(_call_from(op, names, axes, dtype, keepdims), values)
+    kernels: Any = torch_gpu if torch_gpu.multiprocessors(values[0].device) else torch_cpu
+    scanned = kernels.scan(_call_from(op, names, axes, dtype, keepdims), values)
     if scanned is None:
         raise ValueError("a tensor has no memory of its own; pass a clone of it")
-    return list(torch_cpu.launch(*scanned))
+    return list(kernels.launch(*scanned))
 
 
 @_operator.register_fake

@@ -12,29 +12,23 @@ import numpy as np
 
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Role, numpy
-from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy_inputs import float_type
 from softmaxx.ops import checks
 from softmaxx.ops.cross_entropy import cross_entropy
-from softmaxx.ops.formulas import distribution
 from softmaxx.ops.losses import LOSSES
 
 _IGNORED = -100
 _PRECISION = 1e-7  # in the log of the temperature
 _LOG_RANGE = 700.0
-
-
-def _expected_gap(rows: Rows, x: Any, temperature: Any) -> list[Any]:
-    found = distribution(rows, x, temperature)
-    return [rows.sum(found.p * (rows.max(found.log_p) - found.log_p))]
+_MOST_STEPS = 200
 
 
 _EXPECTED_GAP = Op(  # in units of the temperature
     "expected_gap",
     Kernel("entropy", "gap", True, LONGEST_PACKED_FOR_LOGS),
-    _expected_gap,
-    (LOSSES,),
-    {"temperature": Role.PER_ROW},
+    formula=NotImplemented,  # only NumPy arrays come here
+    results=(LOSSES,),
+    roles={"temperature": Role.PER_ROW},
 )
 
 
@@ -53,7 +47,9 @@ def fit_temperature(logits: Any, labels: Any) -> float:
     logits, labels = _checked(checks.host_array("logits", logits), checks.host_array("labels", labels))
     counts = labels != _IGNORED
     at_labels = np.take_along_axis(logits, np.where(counts, labels, 0)[..., None], -1)[..., 0]
-    label_gap = float((logits.max(-1)[counts].astype(np.float64) - at_labels[counts].astype(np.float64)).mean())
+    tops, at_labels = (each[counts].astype(np.float64) for each in (logits.max(-1), at_labels))
+    is_miss = tops != at_labels  # a top of +inf does not subtract from itself
+    label_gap = float(((tops[is_miss] - at_labels[is_miss]) / len(tops)).sum())
     if label_gap == 0:
         raise ValueError(
             "no temperature is best: every label is its row's top class, so the loss never rises as the "
@@ -87,6 +83,10 @@ def _checked(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.nda
         raise ValueError(f"labels holds {labels[whole.astype(np.float64) != labels][0]}; pass class numbers")
     if (whole == _IGNORED).all():
         raise ValueError("there are no labelled rows to fit a temperature to")
+    classes, is_bad = logits.shape[-1], ((whole < 0) | (whole >= logits.shape[-1])) & (whole != _IGNORED)
+    if is_bad.any():
+        mend = "pass binary scores as a 1-D array" if classes == 1 else f"number the classes from 0 to {classes - 1}"
+        raise ValueError(f"labels holds {whole[is_bad][0]}, but logits has {classes} classes; {mend}")
     losses = cross_entropy(logits, whole, -1, reduction="none")
     if not np.isfinite(losses).all():
         row = tuple(map(int, np.argwhere(~np.isfinite(losses))[0]))
@@ -97,7 +97,7 @@ def _checked(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.nda
 def _root(rising: Callable[[float], float], low: float, high: float, start: float) -> float:
     """The secant method, which bisects whenever a step leaves the bracket or gains too little."""
     point, value, slope = start, rising(start), 1.0
-    while True:
+    for _ in range(_MOST_STEPS):
         low, high = (point, high) if value < 0 else (low, point)
         step = -value / slope if slope > 0 else math.inf
         if abs(value) < _PRECISION and abs(step) < _PRECISION:
@@ -109,3 +109,4 @@ def _root(rising: Callable[[float], float], low: float, high: float, start: floa
         slope = (found - value) / (following - point) if math.isfinite(value) else 1.0
         slope = slope if abs(found) < 0.9 * abs(value) else 0.0
         point, value = following, found
+    raise ValueError("the search for a temperature did not settle; check the logits for extreme values")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Axis, numpy
+from softmaxx.frameworks import Axis
 from softmaxx.frameworks.dispatch import framework_of
-from softmaxx.frameworks.numpy_inputs import as_array, real_array
+from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.frameworks.shapes import FLOATS
 
 
@@ -36,9 +36,9 @@ def float_dtype(value: Any, framework: Any) -> str | None:
     return name
 
 
-def array(name: str, value: Any) -> Any:
-    """Any framework's array as it is, and a plain container as NumPy's."""
-    return value if hasattr(value, "ndim") else as_array(name, value)
+def array(name: str, value: Any, x: Any = None) -> Any:
+    """Any framework's array as it is, and a plain container as an array of x's kind."""
+    return value if hasattr(value, "ndim") else framework_of(type(x)).beside(x, name, value)
 
 
 def host_array(name: str, value: Any) -> np.ndarray:
@@ -53,13 +53,16 @@ def present(**inputs: Any) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if value is not None}
 
 
-def temperature(value: Any) -> dict[str, Any]:
-    """The temperature as an op's input, or nothing if it is 1."""
+def temperature(value: Any, x: Any) -> dict[str, Any]:
+    """The temperature as an input of an op on x, or nothing if it is 1."""
     if type(value) in (float, int) and 0 < value < 1e308:
         return {} if value == 1 else {"temperature": float(value)}
-    framework = framework_of(type(value))
-    values = framework.peek(value)
-    if values is None and framework is not numpy:  # then a bad one can only spoil its row
+    if type(value) is float and not 0 < value < math.inf:
+        raise _bad_temperature(value)
+    framework = framework_of(type(x))
+    value = framework.beside(x, "temperature", value)
+    values = value if type(value) is float else framework.peek(value)
+    if values is None:  # then a bad one can only spoil its row
         return {"temperature": framework.xp.where((value > 0) & (value < math.inf), value, math.nan)}
     values = real_array("temperature", values)
     if type(values) is not np.ndarray:
@@ -67,7 +70,11 @@ def temperature(value: Any) -> dict[str, Any]:
     with np.errstate(invalid="ignore"):
         is_valid = (values > 0) & np.isfinite(values)
     if not is_valid.all():
-        raise ValueError(f"temperature holds {values[~is_valid].flat[0]}; it must be finite and above 0")
-    if framework is not numpy:
-        return {"temperature": value}
-    return {"temperature": values if values.ndim else float(values)} if values.ndim or values != 1 else {}
+        raise _bad_temperature(values[~is_valid].flat[0])
+    if isinstance(value, np.ndarray) and not value.ndim:
+        return {} if values == 1 else {"temperature": float(values)}
+    return {"temperature": value}
+
+
+def _bad_temperature(value: Any) -> ValueError:
+    return ValueError(f"temperature holds {value}; it must be finite and above 0")

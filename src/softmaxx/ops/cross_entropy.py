@@ -38,14 +38,18 @@ def _terms(
         live = xp.where(logits == -math.inf, 0.0, xp.ones_like(logits))
         target = target * (1 - label_smoothing) + live * label_smoothing / xp.clip(rows.sum(live), 1, None)
     masses, found = target * weight * factor, distribution(rows, logits, temperature)
-    is_infinite = rows.sum(found.is_impossible & (masses != 0) & (masses == masses)) > 0
+    top, has_mass = rows.max(logits), abs(masses) > 0
+    is_outdone = has_mass & (top == math.inf) & xp.isfinite(logits)  # its loss is +inf, but its gradient has a limit
+    is_flat = rows.sum(has_mass & found.is_impossible & ~is_outdone) > 0
 
     def gradient() -> Any:
-        is_flat = is_infinite & (rows.max(logits) < math.inf)
-        return xp.where(is_flat, 0.0, (found.p * rows.sum(masses) - masses) / temperature)
+        mass, is_dominant = rows.sum(masses), found.p > 0.5
+        exact = (mass - masses) - mass * rows.sum(xp.where(is_dominant, 0.0, found.p))
+        return xp.where(is_flat, 0.0, xp.where(is_dominant, exact, found.p * mass - masses) / temperature)
 
-    losses = -rows.sum(masses * xp.where(found.is_impossible, 0.0, found.log_p))
-    return Terms(xp.where(is_infinite, math.inf, losses), gradient, row_weights)
+    outdone = rows.sum(masses * xp.where(is_outdone, top - logits, 0.0)) / temperature
+    losses = outdone - rows.sum(masses * xp.where(found.is_impossible, 0.0, found.log_p))
+    return Terms(xp.where(is_flat, math.inf, losses), gradient, row_weights)
 
 
 _OPS = {
@@ -157,7 +161,7 @@ def _arguments(
     label_smoothing: Any,
     reduction: Any,
 ) -> tuple[LossOps, Any, dict[str, Any], int]:
-    logits, target = checks.array("logits", logits), checks.array("target", target)
+    logits, target = checks.array("logits", logits), checks.array("target", target, logits)
     rank = logits.ndim
     if not rank:
         raise ValueError("logits is a scalar; pass a score for each class")
@@ -167,7 +171,7 @@ def _arguments(
     has_labels, others = target.ndim != rank, {"target": target}
     if not (where is weight is sample_weight is None):
         others |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
-    others |= checks.temperature(temperature)
+    others |= checks.temperature(temperature, logits)
     if has_labels:
         others["ignore_index"] = float(checks.integer("ignore_index", ignore_index))
     if type(label_smoothing) is not float and not isinstance(label_smoothing, numbers.Real):

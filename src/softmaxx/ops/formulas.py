@@ -23,8 +23,12 @@ def read_logits(rows: Rows, x: Any, bias: Any = None, where: Any = None) -> Any:
 
 def distribution(rows: Rows, logits: Any, temperature: Any = 1.0) -> Distribution:
     xp, row_top = rows.xp, rows.max(logits)
-    top = rows.spread(row_top)
-    is_top = (logits == top) & (logits > -math.inf)
+    is_top = (logits == rows.spread(row_top)) & (logits > -math.inf)
+    ties = rows.sum(xp.where(is_top, xp.ones_like(logits), 0.0))
+    has_no_limit = (row_top == math.inf) & (ties > 1)
+    spoiler = rows.spread(xp.where(has_no_limit, math.nan, xp.ones_like(ties)))  # such a row is as one with NaN
+    logits, top = logits * spoiler, rows.spread(row_top) * spoiler
+
     is_impossible = ((logits == -math.inf) | ((top == math.inf) & ~is_top)) & (top == top)
     distances = xp.where(is_impossible | xp.isinf(top), 0.0, logits - xp.where(xp.isinf(top), 0.0, top))
     is_impossible = is_impossible | (distances / temperature == -math.inf)
@@ -32,15 +36,11 @@ def distribution(rows: Rows, logits: Any, temperature: Any = 1.0) -> Distributio
     exps = xp.where(is_impossible, 0.0, xp.exp(distances))
 
     # Leaving one top's 1 out of the sum keeps a dominant class's small log.
-    ties = rows.sum(xp.where(is_top, xp.ones_like(logits), 0.0))
     rest = rows.sum(xp.where(is_top, xp.expm1(distances), exps)) + xp.where(ties > 1, ties - 1, 0.0)
-    log_sum = xp.log1p(rest)
-    is_empty = row_top == -math.inf
+    log_sum, is_empty = xp.log1p(rest), row_top == -math.inf
     logsumexp = xp.where(is_empty, -math.inf, xp.where(is_empty, 0.0, row_top) / temperature + log_sum)
-    poison = rows.spread(xp.where((row_top == math.inf) & (ties > 1), math.nan, xp.ones_like(rest)))
-    is_impossible = is_impossible & (poison == 1)
-    p = xp.where(is_impossible, 0.0, exps * poison / rows.spread(1 + rest))
-    return Distribution(p, (distances - rows.spread(log_sum)) * poison, is_impossible, logsumexp)
+    p = xp.where(is_impossible, 0.0, exps / rows.spread(1 + rest))
+    return Distribution(p, distances - rows.spread(log_sum), is_impossible, xp.where(has_no_limit, math.inf, logsumexp))
 
 
 def times(rows: Rows, weight: Any, amount: Any) -> Any:

@@ -74,8 +74,8 @@ def _run(op: Any, x: Any, others: dict[str, Any], axis: Axis) -> Any:
     return framework_of(type(x)).apply(op, x, others, checks.axis(axis), None, None, False)
 
 
-def _options(temperature: Any, **inputs: Any) -> dict[str, Any]:
-    return checks.present(**inputs) | checks.temperature(temperature)
+def _options(x: Any, temperature: Any, **inputs: Any) -> dict[str, Any]:
+    return checks.present(**inputs) | checks.temperature(temperature, x)
 
 
 def entropy_from_logits(logits: Any, axis: Axis = -1, *, temperature: Any = 1.0, where: Any = None) -> Any:
@@ -83,14 +83,16 @@ def entropy_from_logits(logits: Any, axis: Axis = -1, *, temperature: Any = 1.0,
 
     A row that is all -inf or dropped gives 0. Half-type logits give float32. The arguments are those of `softmax`.
     """
-    return _run(_ENTROPY.value, logits, _options(temperature, where=where), axis)
+    return _run(_ENTROPY.value, logits, _options(logits, temperature, where=where), axis)
 
 
 def entropy_from_logits_and_grad(
     logits: Any, axis: Axis = -1, *, temperature: Any = 1.0, where: Any = None, grad_scale: Any = 1.0
 ) -> tuple[Any, Any]:
     """Each row's entropy, and its gradient times `grad_scale`, which is a scalar or one per row."""
-    grad, entropy = _run(_ENTROPY.grad_and_value, logits, scaled(_options(temperature, where=where), grad_scale), axis)
+    grad, entropy = _run(
+        _ENTROPY.grad_and_value, logits, scaled(_options(logits, temperature, where=where), grad_scale), axis
+    )
     return entropy, grad
 
 
@@ -100,7 +102,7 @@ def kl_from_logits(p_logits: Any, q_logits: Any, axis: Axis = -1, *, temperature
     It is never negative, and stays accurate when the rows are close. It is +inf if q drops a class that p keeps,
     and the gradient is then 0. `temperature` and `where` apply to both. Half-type logits give float32.
     """
-    others = {"q_logits": q_logits} | _options(temperature, where=where)
+    others = {"q_logits": q_logits} | _options(p_logits, temperature, where=where)
     return _run(_DIVERGENCES["p_logits"]["none"].value, p_logits, others, axis)
 
 
@@ -108,7 +110,8 @@ def kl_from_logits_and_grad(
     p_logits: Any, q_logits: Any, axis: Axis = -1, *, temperature: Any = 1.0, where: Any = None, grad_scale: Any = 1.0
 ) -> tuple[Any, Any, Any]:
     """Each row's divergence, then its gradients with respect to `p_logits` and `q_logits`, times `grad_scale`."""
-    options = scaled(_options(temperature, where=where), grad_scale)
+    q_logits = framework_of(type(p_logits)).beside(p_logits, "q_logits", q_logits)
+    options = scaled(_options(p_logits, temperature, where=where), grad_scale)
     by_p, by_q = _DIVERGENCES["p_logits"]["none"].grad_and_value, _DIVERGENCES["q_logits"]["none"].grad
     grad_p, divergence = _run(by_p, p_logits, {"q_logits": q_logits} | options, axis)
     return divergence, grad_p, _run(by_q, q_logits, {"p_logits": p_logits} | options, axis)
@@ -122,7 +125,7 @@ def distillation_loss(
     The mean is over rows, as with PyTorch's "batchmean" on two dimensions. `sample_weight` and `reduction` are
     those of `cross_entropy`. A teacher that requires a gradient gets one.
     """
-    others = {"teacher": teacher} | _options(temperature, sample_weight=sample_weight)
+    others = {"teacher": teacher} | _options(student, temperature, sample_weight=sample_weight)
     return _run(for_reduction(_DIVERGENCES["student"], reduction).value, student, others, -1)
 
 
@@ -136,6 +139,6 @@ def distillation_loss_and_grad(
     grad_scale: Any = 1.0,
 ) -> tuple[Any, Any]:
     """`distillation_loss`, and its gradient with respect to `student` times `grad_scale`."""
-    others = scaled({"teacher": teacher} | _options(temperature, sample_weight=sample_weight), grad_scale)
+    others = scaled({"teacher": teacher} | _options(student, temperature, sample_weight=sample_weight), grad_scale)
     grad, loss = _run(for_reduction(_DIVERGENCES["student"], reduction).grad_and_value, student, others, -1)
     return loss, grad

@@ -32,16 +32,26 @@ def _formula(
     terms_of: Callable[..., Terms], reduction: str, results: tuple[Result, ...], rows: Rows, x: Any, **others: Any
 ) -> list[Any]:
     xp, sample_weight, grad_scale = rows.xp, others.pop("sample_weight", None), others.pop("grad_scale", 1.0)
-    if sample_weight is not None:  # a row that does not count must not spoil any gradient
-        x = xp.where((sample_weight == 0) & ~xp.isfinite(rows.max(x)), 0.0, x)
-    terms = terms_of(rows, x, **others)
+
+    def tamed(value: Any) -> Any:
+        """A row that does not count must not spoil any gradient."""
+        if sample_weight is None or getattr(value, "shape", None) != x.shape or value.dtype != x.dtype:
+            return value
+        return xp.where((sample_weight == 0) & ~xp.isfinite(rows.max(value)), 0.0, value)
+
+    terms = terms_of(rows, tamed(x), **{name: tamed(value) for name, value in others.items()})
     scale = xp.ones_like(terms.losses) * (1.0 if sample_weight is None else sample_weight)
     if reduction == "mean":
         divisor = xp.sum(scale * terms.weights)
         scale = xp.where(divisor == 0, 0.0, scale / xp.where(divisor == 0, 1.0, divisor))
-    losses = times(rows, scale, terms.losses)
-    makers = {"out": lambda: times(rows, scale * grad_scale, terms.gradient()), "losses": lambda: losses}
-    return [makers.get(result.name, lambda: xp.sum(losses))() for result in results if not result.is_scratch]
+
+    def make(result: Result) -> Any:
+        if result.extent == "entries":
+            return times(rows, scale * grad_scale, terms.gradient())
+        losses = times(rows, scale, terms.losses)
+        return xp.sum(losses) if result.extent == "total" else losses
+
+    return [make(result) for result in results if not result.is_scratch]
 
 
 def loss_ops(

@@ -113,7 +113,7 @@ LOGSUMEXP = {  # by whether it is weighted, and whether it returns the sign
     for weighted in (False, True)
     for signed in (False, True)
 }
-_LOGSUMEXP_GRAD = _op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad)
+_LOGSUMEXP_GRAD = _op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad, results=(OUT._replace(empty=0.0),))
 
 
 def softmax(
@@ -216,28 +216,21 @@ def logsumexp(
         keepdims: Keep the reduced axes, with length 1.
         return_sign: Return the log of the sum's magnitude and its sign. Otherwise a negative sum gives NaN.
     """
-    others, framework = _present(bias, where), framework_of(type(x))
+    others, framework = checks.present(bias=bias, where=where), framework_of(type(x))
     if b is not None:
         others["b"] = b
     op, dtype = LOGSUMEXP[b is not None, bool(return_sign)], checks.float_dtype(dtype, framework)
     return framework.apply(op, x, others, checks.axis(axis), dtype, None, bool(keepdims))
 
 
-def _present(bias: Any, where: Any) -> dict[str, Any]:
-    others = {} if bias is None else {"bias": bias}
-    if where is not None:
-        others["where"] = where
-    return others
-
-
 def _normalise(
     op: Op, x: Any, axis: Any, temperature: Any, bias: Any, where: Any, dtype: Any, out: Any, check_finite: bool
 ) -> Any:
-    others, framework = _present(bias, where), framework_of(type(x))
+    others, framework = checks.present(bias=bias, where=where), framework_of(type(x))
     if check_finite:
         _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
-        others |= checks.temperature(temperature)
+        others |= checks.temperature(temperature, x)
     return framework.apply(op, x, others, checks.axis(axis), checks.float_dtype(dtype, framework), out, False)
 
 

@@ -16,10 +16,10 @@ from softmaxx.cpu.codegen import elements
 from softmaxx.cpu.codegen.simd import F64, Int, Value, choose, fma, join, maximum, residual, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.packing import pack, write
-from softmaxx.cpu.kernels.scaling import LOG2_E
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
+from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.records import Variant
 
 _DOMINANT = 0.34  # a log-probability nearer 0 than this needs expm1
@@ -109,7 +109,7 @@ def _of_probability(centre: Centre, p: Value, gradient: Value) -> Value:
 
 
 def _of_logs(work: Work, centre: Centre, logs: Value, gradients: Value) -> Value:
-    anchor, rate = logs.full(vmath.rounder(work.dtype)), vmath.high_and_low(LOG2_E, work.dtype)
+    anchor, rate = logs.full(vmath.rounder(work.dtype)), high_and_low(LOG2_E, work.dtype)
     usual = fma(vmath.exp2(logs, rate, anchor, work.tolerance(), saturates=True), -centre.high, gradients)
 
     def with_dominant() -> Value:

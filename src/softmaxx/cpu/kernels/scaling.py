@@ -13,9 +13,9 @@ import numpy as np
 
 from softmaxx.cpu.codegen.simd import F64, Value, clip, fma, maximum, minimum, residual, where
 from softmaxx.cpu.kernels import vmath
+from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 
 FAR = 4096.0  # in binary orders of magnitude: past this, the reference is subtracted
-LOG2_E = 1 / vmath.LN2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Tempering:
         inner = where(size > 2.0 ** (info.maxexp - 28), 0.5, inner)
         moderate = moderate * inner.to(F64)
 
-        inverse, (log2_e, log2_e_low) = 1.0 / moderate, vmath.high_and_low(LOG2_E, F64)
+        inverse, (log2_e, log2_e_low) = 1.0 / moderate, high_and_low(LOG2_E, F64)
         rate = (inverse * log2_e).to(dtype)
         rate_low = (log2_e_low - residual(rate.to(F64), moderate, log2_e)) * inverse
         return Tempering(inner, outer, inverse.to(dtype), rate, rate_low.to(dtype))
@@ -78,7 +78,7 @@ class Scaling:
     @property
     def rate(self) -> tuple[Value | float, Value | float]:
         if self.tempering is None:
-            return vmath.high_and_low(LOG2_E, self.offset.dtype)
+            return high_and_low(LOG2_E, self.offset.dtype)
         return self.tempering.rate_high, self.tempering.rate_low
 
     @property

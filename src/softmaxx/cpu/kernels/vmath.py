@@ -10,34 +10,16 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 import numpy as np
-from numpy.polynomial import chebyshev
 
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.simd import F64, I32, Value, fma, minimum, residual, where
-
-LN2 = Decimal(2).ln()
-
-
-def high_and_low(number: Decimal, dtype: np.dtype) -> tuple[float, float]:
-    high = float(dtype.type(float(number)))
-    return high, float(number - Decimal(high))
+from softmaxx.cpu.polynomials import LN2, exp2_slope, high_and_low
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Lowest power first."""
     *lower, highest = coefficients
     return functools.reduce(lambda total, coefficient: fma(total, x, coefficient), reversed(lower), x.full(highest))
-
-
-@functools.cache
-def _exp2_slope(radius: float, tolerance: float) -> list[float]:
-    """The shortest q for which 1 + f * q(f) is within `tolerance` of 2**f where |f| <= radius."""
-    taylor = np.array([float(LN2 ** (k + 1) / math.factorial(k + 1)) for k in range(20)])
-    powers = radius ** np.arange(len(taylor))
-    series = chebyshev.poly2cheb(taylor * powers)
-    terms = next(count for count in itertools.count(1) if abs(series[count]) * radius < tolerance)
-    series[:terms] = 0  # subtracting only the small high-order part keeps the leading coefficients exact
-    return list((taylor - chebyshev.cheb2poly(series) / powers)[:terms])
 
 
 def rounder(dtype: np.dtype) -> float:
@@ -59,7 +41,7 @@ def exp2(
     if tolerance > 2.0**-12 and simd.has_scalef():  # so rough that the product may round, and no table is needed
         exponent = x * high
         whole = simd.intrinsic("roundeven", exponent)
-        return simd.scalef(polynomial(exponent - whole, [1.0, *_exp2_slope(0.5, tolerance)]), whole + (anchor - base))
+        return simd.scalef(polynomial(exponent - whole, [1.0, *exp2_slope(0.5, tolerance)]), whole + (anchor - base))
 
     rounded = fma(x, high, anchor)
     vanishes = rounded < base + info.minexp + 1
@@ -74,13 +56,13 @@ def exp2(
     entries = np.array([float(2 ** (Decimal(i) / size)) for i in range(size)], x.dtype).view(rounded.bits.dtype)
     table = [int(entry) - (i << index_shift) for i, entry in enumerate(entries)]
     power = (simd.lookup(table, rounded.bits) + (rounded.bits << index_shift)).view(x.dtype)
-    slope = polynomial(fraction, _exp2_slope(0.51 / size, tolerance))
+    slope = polynomial(fraction, exp2_slope(0.51 / size, tolerance))
     return where(vanishes, 0.0, fma(power * fraction, slope, power))
 
 
 def expm1_near_zero(x: Value, tolerance: float) -> Value:
     """exp(x) - 1 for |x| <= log(2) / 2. The error is 3 * `tolerance`, relative, plus 2 ULP."""
-    slope = [coefficient / float(LN2) ** (k + 1) for k, coefficient in enumerate(_exp2_slope(0.5, tolerance))]
+    slope = [coefficient / float(LN2) ** (k + 1) for k, coefficient in enumerate(exp2_slope(0.5, tolerance))]
     return x * polynomial(x, slope)
 
 

@@ -14,6 +14,7 @@ from softmaxx.cpu.kernels.packing import pack
 from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
+from softmaxx.cpu.polynomials import LN2
 from softmaxx.cpu.records import Variant
 
 _TOLERANCE = 2.0**-55
@@ -64,7 +65,7 @@ def _finish(work: Work, row: Int) -> None:
     is_tiny = size < 2.0**-1000
     boost = where(is_tiny, 2.0**100, size.full(1.0))
     log_size = vmath.log(size * boost, remainder * sign * boost, _TOLERANCE)
-    result = top + (log_size - where(is_tiny, float(100 * vmath.LN2), size.full(0.0)))
+    result = top + (log_size - where(is_tiny, float(100 * LN2), size.full(0.0)))
     result = where(size == 0.0, -math.inf, where(size < math.inf, result, size))
 
     if work.has("sign"):

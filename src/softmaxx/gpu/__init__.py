@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA tensors. Importing anything here needs PyTorch and Triton."""

@@ -1,0 +1,50 @@
+"""Sends CPU tensors to the GPU kernels, in Triton's interpreter.
+
+Where the interpreter's arithmetic differs from a GPU's, it is put right: fma rounds once, bfloat16 rounds to
+nearest, and exp2 flushes subnormals and is off by 2 ULP.
+"""
+
+import contextlib
+import warnings
+
+import numpy as np
+import triton.language as tl
+from reference import BFLOAT16, widen
+from triton.runtime import interpreter
+
+from softmaxx.frameworks import torch_cpu, torch_gpu
+
+MULTIPROCESSORS = 2  # so few that small batches fill the chip, and lone rows still split
+_cast = interpreter.InterpreterBuilder.cast_impl
+
+
+def _fma(builder, a, b, c):
+    return interpreter.TensorHandle(
+        (widen(a.data) * widen(b.data) + widen(c.data)).astype(c.data.dtype), c.dtype.scalar
+    )
+
+
+def _exp2(builder, x):
+    exact = np.exp2(x.data)
+    rough = np.where(x.data == np.round(x.data), exact, exact * (1 + 2 * np.finfo(exact.dtype).eps))
+    return interpreter.TensorHandle(np.where(rough < np.finfo(exact.dtype).tiny, 0, rough), x.dtype.scalar)
+
+
+def _cast_to_nearest(builder, source, kind):
+    if kind.scalar == tl.bfloat16:
+        return interpreter.TensorHandle(source.data.astype(BFLOAT16).view(np.uint16), kind.scalar)
+    if source.dtype.scalar == tl.bfloat16:
+        source = interpreter.TensorHandle(source.data.view(BFLOAT16).astype(np.float32), tl.float32)
+    return _cast(builder, source, kind)
+
+
+@contextlib.contextmanager
+def as_a_gpu(monkeypatch):
+    for name, method in {"create_fma": _fma, "create_exp2": _exp2, "cast_impl": _cast_to_nearest}.items():
+        monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)
+    monkeypatch.setattr(torch_gpu, "multiprocessors", lambda device: MULTIPROCESSORS)
+    monkeypatch.setattr(torch_cpu, "scan", lambda call, values: None)
+    torch_cpu.SHORTCUTS.clear()
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN slice")
+        yield
