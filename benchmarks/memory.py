@@ -5,7 +5,7 @@ import multiprocessing
 import re
 from pathlib import Path
 
-from benchmarks import peers
+from benchmarks import peers, report
 from benchmarks.cases import MEMORY_CASES
 
 LIBRARIES = ("softmaxx", "softmaxx, tensors", "PyTorch")
@@ -31,8 +31,8 @@ def _in_new_process(name, case):
 
 
 def table():
-    rows = [["case", *LIBRARIES], ["---"] * (1 + len(LIBRARIES))]
+    rows = []
     for case in MEMORY_CASES:
         _in_new_process("softmaxx", case)  # fills the kernel cache, so that the compiler's memory does not count
         rows.append([f"{case.function}, {case.label}", *(f"{_in_new_process(name, case):.0f}" for name in LIBRARIES)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return report.markdown(["case", *LIBRARIES], rows)

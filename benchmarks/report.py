@@ -24,18 +24,21 @@ def _cell(measurement):
     return _figure(measurement.seconds * 1e6) + ("" if measurement.ulp is None else f" ({_figure(measurement.ulp)})")
 
 
+def markdown(head, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
 def table(results):
     names = list(max(results.values(), key=len))
     ratios = {name: [ratio(each, name) for each in results.values()] for name in names if _is_ours(name)}
     head = ["case", *(name.replace("softmaxx", "ratio") for name in ratios), *names]
-    rows = [head, ["---"] * len(head)]
-    rows += [
+    rows = [
         [case.label, *(f"**{ratio(each, name):.2f}**" for name in ratios), *(_cell(each.get(name)) for name in names)]
         for case, each in results.items()
     ]
     means = [f"{statistics.geometric_mean(each):.2f}x, lowest {min(each):.2f}x" for each in ratios.values()]
     summary = f"Geometric mean {'; on tensors '.join(means)}.\n\n"
-    return summary * (len(results) > 1) + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return summary * (len(results) > 1) + markdown(head, rows)
 
 
 def replace_section(path, name, text):

@@ -15,7 +15,7 @@ from triton.runtime import interpreter
 from softmaxx.frameworks import torch_cpu, torch_gpu
 
 MULTIPROCESSORS = 2  # so few that small batches fill the chip, and lone rows still split
-_cast = interpreter.InterpreterBuilder.cast_impl
+_cast, _call_slowly = interpreter.InterpreterBuilder.cast_impl, interpreter.InterpretedFunction.__call__
 
 
 def _fma(builder, a, b, c):
@@ -38,10 +38,17 @@ def _cast_to_nearest(builder, source, kind):
     return _cast(builder, source, kind)
 
 
+def _call(function, *arguments, **options):
+    """The launch has already set Triton up for our functions. Doing so again in each call is most of the time."""
+    is_ours = function.fn.__module__.startswith("softmaxx")
+    return function.rewrite()(*arguments, **options) if is_ours else _call_slowly(function, *arguments, **options)
+
+
 @contextlib.contextmanager
 def as_a_gpu(monkeypatch):
     for name, method in {"create_fma": _fma, "create_exp2": _exp2, "cast_impl": _cast_to_nearest}.items():
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
     monkeypatch.setattr(torch_gpu, "multiprocessors", lambda device: MULTIPROCESSORS)
     monkeypatch.setattr(torch_cpu, "scan", lambda call, values: None)
     torch_cpu.SHORTCUTS.clear()

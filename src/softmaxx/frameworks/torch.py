@@ -27,7 +27,8 @@ from softmaxx.frameworks import (
 )
 from softmaxx.frameworks.numpy_inputs import as_array
 from softmaxx.frameworks.torch_calls import Call, is_watched
-from softmaxx.frameworks.torch_cpu import PLAIN_TYPES, SHORTCUTS, address_of, as_numpy, is_plain
+from softmaxx.frameworks.torch_cpu import SHORTCUTS
+from softmaxx.frameworks.torch_memory import PLAIN_TYPES, address_of, as_numpy, describe, is_plain
 
 xp = torch
 _HALVES = (torch.float16, torch.bfloat16)
@@ -88,7 +89,7 @@ def _evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     scanned = kernels.scan(call, values)
     if scanned is None:
         values = unwrap_dead_wrappers(tuple(_converted(call, values)))  # those that a torch.func.vjp saved
-        kernels = torch_gpu if torch_gpu.multiprocessors(values[0].device) else torch_cpu
+        kernels = torch_operator.kernels_for(values[0])
         scanned = kernels.scan(call, values)
         if scanned is None:
             return call.by_formula(*values)
@@ -129,7 +130,7 @@ def _evaluate_into(out: Any, call: Call, *given: Any) -> tuple[Tensor, ...]:
     geometry = call.measure(call.outlines(values))
     shapes.check_out(tuple(out.shape), torch_calls.dtype_name(out.dtype), geometry)
     if not is_watched() and all(address_of(tensor) for tensor in (out, *tensors)):
-        layouts.check_out(torch_cpu.describe("out", out), geometry)
+        layouts.check_out(describe("out", out.shape, out.stride(), out.dtype), geometry)
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("out was made in inference mode, so it is read-only here; pass a clone")
         scanned = torch_cpu.scan(call._replace(names=(*call.names, "out")), [*values, out])

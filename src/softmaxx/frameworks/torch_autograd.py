@@ -12,6 +12,7 @@ from torch._C._autograd import _top_saved_tensors_default_hooks as _saving_hooks
 
 from softmaxx.frameworks import Op, Role, shapes, torch_cpu
 from softmaxx.frameworks.torch_calls import Call, is_watched, outline
+from softmaxx.frameworks.torch_memory import is_plain
 
 Evaluate = Callable[..., tuple[Tensor, ...]]
 
@@ -110,7 +111,7 @@ class WithKernels(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.forecast and not (torch.is_grad_enabled() or is_watched()) and torch_cpu.is_plain(upstream[0]):
+        if ctx.forecast and not (torch.is_grad_enabled() or is_watched()) and is_plain(upstream[0]):
             ctx.forecast.observe(scale := upstream[0].item())
             if ctx.ready is not None and scale == ctx.expected:
                 ready, ctx.ready = ctx.ready, None

@@ -3,21 +3,17 @@
 import functools
 import math
 import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
-import numpy as np
 import torch
 from torch import Tensor, get_default_dtype, get_num_threads
 
 from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
-from softmaxx.frameworks import layouts, numpy_buffers, shapes
+from softmaxx.frameworks import layouts, numpy_buffers
 from softmaxx.frameworks.torch_calls import Call, dtype_name
-
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe
 
 # The call, the thread counts of PyTorch and of ours, and the default float type; then each input's shape, strides, type
 Key = tuple[Any, ...]
@@ -25,54 +21,16 @@ Prepared = tuple[Any, list[Callable[[], Tensor]]]  # a function of the operands,
 
 # By op, axis, dtype, keepdims, the two thread counts and x's shape: a guard, a function of addresses, an allocator.
 SHORTCUTS: dict[Key, tuple[Callable[[Tensor], bool], Any, Callable[[], Tensor]]] = {}
-_FLOAT = (), (), torch.float64
 _HAS_OPENMP = threads.borrow_openmp(torch._C.__file__)
 _guards: Any = torch._C._dynamo.guards
 _empty_strided = _guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
-
-
-def address_of(tensor: Any) -> int:
-    """Not 0 if this, the strides and the type say all there is to know about a tensor's values."""
-    try:
-        return 0 if type(tensor) not in PLAIN_TYPES or tensor.is_neg() else tensor.data_ptr() or int(not tensor.numel())
-    except RuntimeError:  # it is sparse, say, or a transform's wrapper
-        return 0
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not tensor.is_nested and address_of(tensor) != 0
-
-
-def _array(name: str, shape: Any, strides: Any, dtype: torch.dtype) -> layouts.Array:
-    shapes.check_real(name, dtype_name(dtype))
-    return layouts.Array(
-        name, tuple(shape), tuple(each * dtype.itemsize for each in strides), np.dtype(dtype_name(dtype))
-    )
-
-
-def describe(name: str, tensor: Tensor) -> layouts.Array:
-    return _array(name, tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def as_numpy(tensor: Tensor) -> np.ndarray:
-    """A view. Tensor.numpy() refuses bfloat16, and stops the user's tensor from ever being resized."""
-    _, shape, strides, dtype = describe("a tensor", tensor)
-    if not tensor.numel():
-        return np.empty(shape, dtype)
-    interface = {
-        "data": (tensor.data_ptr(), False),
-        "shape": shape,
-        "strides": strides,
-        "typestr": f"u{dtype.itemsize}",
-    }
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
 @functools.lru_cache(layouts.MOST_REMEMBERED)
 def prepare(key: Key) -> Prepared:
     """The function is None if the last input is "out", and must be filled by a copy."""
     (op, names, axis, dtype, keepdims), team, chosen_count, default_float, *described = key
-    arrays = [_array(name, *each) for name, each in zip(names, described, strict=True)]
+    arrays = [describe(name, *each) for name, each in zip(names, described, strict=True)]
     crew = threads.Crew(min(team, chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
     binding = layouts.bind_on_cpu(crew, op, arrays, axis, dtype, keepdims, dtype_name(default_float))
     if binding is None:
@@ -107,7 +65,7 @@ def scan(call: Call, values: Sequence[Any]) -> tuple[Key, list[Any]] | None:
     operands: list[Any] = []
     for value in values:
         if type(value) is float:
-            key.append(_FLOAT)
+            key.append(FLOAT)
             operands.append(value)
             continue
         address = address_of(value)
@@ -129,7 +87,7 @@ def launch(key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
 def launch_with_gradient(grad_scale: float, key: Key, operands: list[Any]) -> tuple[Tensor, ...]:
     """Run the op's `with_gradient` instead."""
     op, names, *settings = key[0]
-    return launch(((op.with_gradient, (*names, "grad_scale"), *settings), *key[1:], _FLOAT), [*operands, grad_scale])
+    return launch(((op.with_gradient, (*names, "grad_scale"), *settings), *key[1:], FLOAT), [*operands, grad_scale])
 
 
 def learn_shortcut(call: Call, x: Tensor) -> None:

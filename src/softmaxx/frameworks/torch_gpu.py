@@ -5,15 +5,14 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from softmaxx.frameworks import layouts
 from softmaxx.frameworks.torch_calls import Call, dtype_name
-from softmaxx.frameworks.torch_cpu import address_of, describe
+from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe
 
-Key = tuple[Call, tuple[layouts.Array, ...], torch.device, str]  # the last is the default float type
+Key = tuple[Any, ...]  # the call, the device and the default float type; then each input's shape, strides and type
 
 
 @functools.cache
@@ -41,26 +40,34 @@ def scan(call: Call, values: Sequence[Any]) -> tuple[Key, Sequence[Any]] | None:
         return None
     if not all(type(value) is float or address_of(value) for value in values):
         return None
-    arrays = tuple(
-        layouts.Array(name, (), (), np.dtype(float)) if type(value) is float else describe(name, value)
-        for name, value in zip(call.names, values, strict=True)
-    )
-    return (call, arrays, device, dtype_name(torch.get_default_dtype())), values
+    described = (FLOAT if type(value) is float else (value.shape, value.stride(), value.dtype) for value in values)
+    return (call, device, torch.get_default_dtype(), *described), values
 
 
 @functools.lru_cache(layouts.MOST_REMEMBERED)
-def _bind(call: Call, arrays: tuple[layouts.Array, ...], device: torch.device, default_float: str) -> Any:
+def _prepare(call: Call, device: torch.device, default_float: torch.dtype, *described: Any) -> Any:
+    """A function of the values and the results, or None if they are empty; and an allocator for each result."""
     from softmaxx.gpu import calls
 
+    arrays = [describe(name, *each) for name, each in zip(call.names, described, strict=True)]
     bind_kernel = functools.partial(calls.bind, multiprocessors=multiprocessors(device))
-    return layouts.bind(call.op, arrays, call.axis, call.dtype, call.keepdims, default_float, bind_kernel)
+    binding = layouts.bind(
+        call.op, arrays, call.axis, call.dtype, call.keepdims, dtype_name(default_float), bind_kernel
+    )
+    assert binding is not None
+    return binding.run, [
+        functools.partial(
+            torch.empty_strided, each.shape, each.steps, dtype=getattr(torch, each.dtype.name), device=device
+        )
+        for each in binding.results
+    ]
 
 
 def launch(key: Key, values: Sequence[Any]) -> tuple[Tensor, ...]:
-    (run, arrays), op, x = _bind(*key), key[0].op, values[0]
-    results = [x.new_empty_strided(each.shape, each.steps, dtype=getattr(torch, each.dtype.name)) for each in arrays]
+    (run, allocators), returned = _prepare(*key), key[0].op.returned
+    results = [allocate() for allocate in allocators]
     if run is None:
-        return tuple(tensor.fill_(result.empty or 0) for tensor, result in zip(results, op.returned, strict=False))
-    with torch.cuda.device_of(x):  # Triton launches on the current device
+        return tuple(tensor.fill_(result.empty or 0) for tensor, result in zip(results, returned, strict=False))
+    with torch.cuda.device_of(values[0]):  # Triton launches on the current device
         run(*values, *results)
-    return tuple(results[: len(op.returned)])
+    return tuple(results[: len(returned)])

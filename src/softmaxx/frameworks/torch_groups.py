@@ -10,7 +10,7 @@ from torch import Tensor
 from softmaxx.frameworks import Op, numpy_groups, shapes
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.torch_calls import dtype_name, outline
-from softmaxx.frameworks.torch_cpu import as_numpy
+from softmaxx.frameworks.torch_memory import as_numpy
 
 
 class Groups(Rows):

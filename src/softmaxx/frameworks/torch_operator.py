@@ -10,6 +10,11 @@ from softmaxx.frameworks import OPS, layouts, torch_autograd, torch_cpu, torch_g
 from softmaxx.frameworks.torch_calls import Call
 
 
+def kernels_for(x: Tensor) -> Any:
+    """A module with `scan` and `launch`."""
+    return torch_gpu if torch_gpu.multiprocessors(x.device) else torch_cpu
+
+
 def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     needs = [isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled() for value in values]
     if not torch_autograd.has_derivatives(call, needs):
@@ -30,7 +35,7 @@ def _operator(
     values: list[Tensor], op: str, names: str, axes: list[int] | None, dtype: str | None, keepdims: bool
 ) -> list[Tensor]:
     """Any op, as one node of a graph."""
-    kernels: Any = torch_gpu if torch_gpu.multiprocessors(values[0].device) else torch_cpu
+    kernels = kernels_for(values[0])
     scanned = kernels.scan(_call_from(op, names, axes, dtype, keepdims), values)
     if scanned is None:
         raise ValueError("a tensor has no memory of its own; pass a clone of it")

@@ -20,9 +20,9 @@ from softmaxx.gpu.tiles import Operands, Setup
 FAMILIES = {"softmax": softmax, "gradients": gradients, "cross_entropy": cross_entropy}
 
 RESIDENT_BYTES = 128 << 10  # half of a multiprocessor's registers
-CHUNK_BYTES = 32 << 10  # of a longer row; and what a tile of shorter ones is filled to, if there are enough
-BYTES_PER_WARP = 4096
-MOST_WARPS = 16
+CHUNK_BYTES = 32 << 10  # of a longer row
+BYTES_PER_WARP = 4096  # short rows share a warp, if there are enough of them to fill the chip anyway
+MOST_WARPS = 32
 STRIP_ROWS = 32  # where rows lie side by side in memory, so many fill a cache line
 PROGRAMS_PER_MULTIPROCESSOR = 4
 MOST_PARTS = 512
@@ -50,7 +50,7 @@ def divide(layout: Layout, itemsize: int, streams: int, multiprocessors: int) ->
     height, width = min(STRIP_ROWS, most_rows) if layout.direction == "across" else 1, triton.next_power_of_2(length)
     if height * width * entry_bytes > RESIDENT_BYTES:
         width = CHUNK_BYTES // (height * entry_bytes)
-    while height < most_rows and 4 * height * width * entry_bytes <= CHUNK_BYTES and _tiles(layout, height) > enough:
+    while height < most_rows and height * width * entry_bytes < BYTES_PER_WARP and _tiles(layout, height) > enough:
         height *= 2
     tiles, chunks = _tiles(layout, height), triton.cdiv(length, width)
     parts = max(enough // tiles, triton.cdiv(chunks, MOST_FLOAT64_CHUNKS) if itemsize == 8 else 1)
