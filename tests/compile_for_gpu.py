@@ -32,7 +32,9 @@ def with_options(function, x, *arguments, **options):
 
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 CALLS = {
+    "operands that lie differently": lambda: smx.softmax(blank(1024, 4096), 0, bias=blank(1024, 1)),
     "short rows": lambda: smx.softmax(blank(100_000, 10)),
     "rows of 4096": lambda: smx.softmax(blank(1024, 4096)),
     "the longest resident rows": lambda: smx.softmax(blank(600, 32768)),
@@ -72,10 +74,12 @@ def main(capability):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(card)
-    torch_gpu.multiprocessors, torch_cpu.scan = lambda device: 132, lambda call, values: None
+    torch_gpu.chip, torch_cpu.scan = lambda device: (132, SHARED_BYTES[capability]), lambda call, values: None
 
     def compile_only(function, *arguments, warmup, **options):
-        print(f"{name}: {function.__name__}, {resources(run(function, *arguments, warmup=True, **options))}")
+        kernel = run(function, *arguments, warmup=True, **options)
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], name
+        print(f"{name}: {function.__name__}, {resources(kernel)}")
 
     triton.JITFunction.run = compile_only
     for name, call in CALLS.items():  # noqa: B007

@@ -45,7 +45,9 @@ def test_the_users_numba_settings_do_not_matter(run_python, tmp_path):
     assert run_python(SCRIPT, SOFTMAXX_CACHE_DIR=str(tmp_path / "cache"), **settings) == "[0.5 0.5] True"
 
 
-LOSS_TESTS = [
+OTHER_TESTS = [
+    "test_sampling.py::test_kept_sets",
+    "test_sampling.py::test_draws_invert_the_cumulative_sum",
     "test_cross_entropy.py::test_special_rows",
     "test_cross_entropy.py::test_accuracy_at_any_temperature",
     "test_information.py::test_close_rows_keep_their_divergence",
@@ -59,7 +61,7 @@ def test_lesser_instruction_sets(name):
     files = [
         Path(__file__).with_name(f"test_{topic}.py") for topic in ("accuracy", "special_rows", "weights", "inputs")
     ]
-    files += [f"{Path(__file__).parent}/{test}" for test in LOSS_TESTS]
+    files += [f"{Path(__file__).parent}/{test}" for test in OTHER_TESTS]
     command = [
         sys.executable,
         "-m",

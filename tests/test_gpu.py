@@ -34,7 +34,7 @@ def gpu(request, monkeypatch):
     return BACKENDS["gpu"]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 86, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
@@ -92,9 +92,14 @@ def test_a_dominant_class_keeps_its_gradient(gpu, dtype, gap):
 
 def test_any_strides_axes_and_types(gpu):
     x = logits((4, 6, 10, 5))
-    for view, axis in (x[:, ::2, 1:], (0, 2)), (x.transpose(3, 1, 0, 2), None), (x[:, :, 3], -1), (x > 0, 1):
-        tensor = gpu.place(torch.from_numpy(view))
-        assert_allclose(softmaxx.softmax(tensor, axis).cpu(), reference.softmax(view, axis), rtol=1e-6)
+    whole = gpu.place(torch.from_numpy(x))
+    for view, axis in (
+        (whole[:, ::2, 1:], (0, 2)),
+        (whole.permute(3, 1, 0, 2), None),
+        (whole[:, :, 3], -1),
+        (whole > 0, 1),
+    ):
+        assert_allclose(softmaxx.softmax(view, axis).cpu(), reference.softmax(view.cpu().numpy(), axis), rtol=1e-6)
     tensor = gpu.place(torch.from_numpy(x)).clone()
     assert softmaxx.softmax(tensor, out=tensor) is tensor
     assert_allclose(tensor.cpu(), reference.softmax(x), rtol=1e-6)
@@ -107,12 +112,13 @@ def test_offsets_have_64_bits(gpu):
         assert_close(softmaxx.logsumexp(x, axis), x.float().logsumexp(axis))
 
 
-def test_a_bad_label_gives_nan_in_its_row(gpu, monkeypatch):
+def test_a_bad_label_or_temperature_gives_nan_in_its_row(gpu, monkeypatch):
     monkeypatch.setattr("softmaxx.frameworks.torch.peek", lambda tensor: None)
     x, labels = np.zeros((3, 4), np.float32), [2**40, 1, -1]
     losses, gradient = gpu.cross_entropy_and_grad(x, labels, reduction="none")
     assert np.isnan(losses).tolist() == np.isnan(gradient).all(1).tolist() == [True, False, True]
     assert np.isnan(gpu.cross_entropy(x, labels))
+    assert np.isnan(gpu.softmax(x, temperature=[1.0, 0.0, 2.0])).all(1).tolist() == [False, True, False]
 
 
 def test_compiled_code_calls_the_kernels(gpu):
@@ -130,15 +136,16 @@ def test_compiled_code_calls_the_kernels(gpu):
 
 def test_without_triton_there_are_no_kernels(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert torch_gpu.multiprocessors.__wrapped__(torch.device("cuda")) == 0
+    assert torch_gpu.chip.__wrapped__(torch.device("cuda")) is None
 
 
 @needs_a_card
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_nothing_waits_for_the_device(gpu):
     x, labels = torch.randn(64, 1000, device="cuda", requires_grad=True), torch.arange(64, device="cuda")
     temperature = torch.rand(64, device="cuda") + 1
-    torch.cuda.set_sync_debug_mode("error")
     try:
+        torch.cuda.set_sync_debug_mode("error")
         softmaxx.cross_entropy(softmaxx.log_softmax(x, temperature=temperature), labels).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -64,6 +64,16 @@ def test_a_device_without_kernels():
     assert (loss.device, loss.shape, loss.dtype) == (x.device, (), torch.float32)
 
 
+def test_values_on_the_host_are_checked_whatever_the_device():
+    x = torch.empty(2, 5, device="meta")
+    for temperature in 0, np.float32(-1), [1.0, 0.0]:
+        with pytest.raises(ValueError, match="temperature holds"):
+            smx.softmax(x, temperature=temperature)
+    with pytest.raises(ValueError, match="target is 99"):
+        smx.cross_entropy(x, [0, 99])
+    assert smx.sample(x, top_p=0.9, top_k=[1, 2], num_samples=3).shape == (2, 3)
+
+
 def test_out():
     x = tensor((5, 200))
     expected, version = smx.softmax(x), x._version

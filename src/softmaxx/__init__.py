@@ -1,5 +1,6 @@
 """Fast, accurate softmax, and the losses built on it. The PyTorch modules are in `softmaxx.nn`."""
 
+from softmaxx.generation import LogitsFilter, LogitsSampler
 from softmaxx.ops.calibration import fit_temperature
 from softmaxx.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.distributions import is_distribution
@@ -13,17 +14,23 @@ from softmaxx.ops.information import (
     kl_from_logits_and_grad,
 )
 from softmaxx.ops.running import get_num_threads, set_num_threads
+from softmaxx.ops.sampling import filter_logits, sample
 from softmaxx.ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from softmaxx.ops.softmax import log_softmax, logsumexp, softmax, softmax_and_logsumexp
+from softmaxx.ops.token_stats import TokenStats, token_stats
 
 __version__ = "0.2.0"
 __all__ = [
+    "LogitsFilter",
+    "LogitsSampler",
+    "TokenStats",
     "cross_entropy",
     "cross_entropy_and_grad",
     "distillation_loss",
     "distillation_loss_and_grad",
     "entropy_from_logits",
     "entropy_from_logits_and_grad",
+    "filter_logits",
     "fit_temperature",
     "get_num_threads",
     "is_distribution",
@@ -32,6 +39,7 @@ __all__ = [
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",
+    "sample",
     "segment_log_softmax",
     "segment_logsumexp",
     "segment_softmax",
@@ -39,4 +47,5 @@ __all__ = [
     "softmax",
     "softmax_and_logsumexp",
     "softmax_grad",
+    "token_stats",
 ]

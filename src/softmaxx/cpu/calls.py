@@ -20,6 +20,7 @@ class Kernel(NamedTuple):
     options: Hashable = None
     flushes_subnormals: bool = False
     longest_packed: int = 63  # up to this length, transposing rows costs less than adding up each one's lanes
+    cuts_rows: bool = True  # so that threads can share one
 
 
 class Argument(NamedTuple):
@@ -62,7 +63,7 @@ def bind(
 ) -> Callable[..., None]:
     """A function of the arguments, none of which may be empty. Each is a NumPy array, a float or an address."""
     lanes = jit.vector_bytes() // compute.itemsize
-    plan = rows.divide(layout, lanes, compute.itemsize, crew.threads)
+    plan = rows.divide(layout, lanes, compute.itemsize, crew.threads, kernel.cuts_rows)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
     traffic = _traffic(layout, plan, operands, arguments)

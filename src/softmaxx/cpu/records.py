@@ -89,7 +89,9 @@ class Pool(NamedTuple):
     release_gil: int
     acquire_gil: int
     new_reference: int
+    allocate: int
     allocate_zeros: int
+    free: int
     raise_no_memory: int
     address_from_int: int
     none: int

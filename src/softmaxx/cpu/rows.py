@@ -119,7 +119,7 @@ def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool) -> int:
     return BAND_ACROSS if is_banded else cuts.piece_length
 
 
-def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan:
+def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_rows: bool) -> Plan:
     """A plan with all but the kernel filled in."""
     direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
     slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
@@ -135,7 +135,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     else:
         narrowest = max(NARROWEST_STRIP if is_cached else 2 * NARROWEST_STRIP, 4 * TILE_ELEMENTS // length)
         strips = max(rows // narrowest, _ceil_div(rows, MOST_TILE_ROWS))
-        if cuts.blocks < threads:  # only tiles can occupy the threads
+        if cuts.blocks < threads or not shares_rows:  # only tiles can occupy the threads
             strips = max(strips, _ceil_div(threads, slabs))
         tile_rows = _round_up(_ceil_div(rows, strips), lanes)
     tables = KERNEL_TABLES + cuts.blocks
@@ -146,7 +146,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int) -> Plan
     def slowest_share(tasks: int) -> float:
         return _ceil_div(tasks, threads) / tasks
 
-    shares_blocks = slowest_share(cuts.blocks) < 0.8 * slowest_share(tiles)
+    shares_blocks = shares_rows and slowest_share(cuts.blocks) < 0.8 * slowest_share(tiles)
     tasks = tiles * cuts.blocks if shares_blocks else tiles
     table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
     stash_columns = cuts.pieces * cuts.piece_length

@@ -109,6 +109,8 @@ def launcher() -> Callable[..., None]:
         release_gil=_address(_python.PyEval_SaveThread),
         acquire_gil=_address(_python.PyEval_RestoreThread),
         new_reference=_address(_python.Py_NewRef),
+        allocate=_address(_python.PyMem_RawMalloc),
+        free=_address(_python.PyMem_RawFree),
         allocate_zeros=_address(_python.PyMem_RawCalloc),
         raise_no_memory=_address(_python.PyErr_NoMemory),
         address_from_int=_address(_python.PyLong_AsVoidPtr),

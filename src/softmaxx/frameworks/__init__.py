@@ -21,13 +21,15 @@ class Role(enum.Enum):
     PER_ROW = enum.auto()  # a scalar, or one number a row
     LABELS = enum.auto()  # one integer a row
     PER_CLASS = enum.auto()  # one number for each place along the axis
+    LISTS = enum.auto()  # for each row, a dense list along the last axis, whose length sets that of such results
 
 
 class Result(NamedTuple):
     name: str
-    extent: Literal["entries", "rows", "total"]  # one number for each entry of x, for each row, or in all
+    extent: Literal["entries", "rows", "lists", "total"]  # a number for each entry, one or several a row, or one in all
     empty: float | None = None  # the value where there is nothing to add up; None if a row needs an entry
     is_loss: bool = False  # it is never of a half type
+    is_index: bool = False  # it is int64, and a formula that is being differentiated is handed it by name
     is_scratch: bool = False  # only the CPU kernel needs it, so it is not returned
 
 

@@ -1,6 +1,6 @@
 """Finds the module for a kind of array. No framework is imported until the user has imported it.
 
-Each module has `apply`, `apply_to_groups`, `beside`, `peek`, `to_numpy`, `dtype_name` and the array namespace `xp`.
+Each module has the array namespace `xp` and the public functions of numpy.py.
 """
 
 import importlib

@@ -1,5 +1,6 @@
 """What an Op's formula knows of its rows."""
 
+import math
 from typing import Any
 
 from softmaxx.frameworks import Shape
@@ -12,8 +13,8 @@ class Rows:
     From `xp` it may use only what NumPy, PyTorch and JAX spell alike.
     """
 
-    def __init__(self, xp: Any, axes: Shape) -> None:
-        self.xp, self.axes = xp, axes
+    def __init__(self, xp: Any, axes: Shape, largest: float = math.inf) -> None:
+        self.xp, self.axes, self.largest = xp, axes, largest  # the most that the result's type holds
 
     def sum(self, values: Any) -> Any:
         return self.xp.sum(values, axis=self.axes, keepdims=True) if self.axes else values
@@ -24,6 +25,18 @@ class Rows:
     def spread(self, per_row: Any) -> Any:
         """A number for each row, in a form that broadcasts against the entries."""
         return per_row
+
+    def take(self, values: Any, indices: Any) -> Any:
+        """Along the last axis, as are the next two. Frameworks spell these differently."""
+        raise NotImplementedError
+
+    def cumulative_sum(self, values: Any) -> Any:
+        """In the widest float there is."""
+        raise NotImplementedError
+
+    def search(self, rising: Any, targets: Any) -> Any:
+        """How many of each row's rising values are at most each of its targets."""
+        raise NotImplementedError
 
     def columns(self, values: Any) -> Any:
         """Each entry's place along the one axis."""

@@ -47,6 +47,7 @@ def result_strides(geometry: Geometry, result: Result, x_strides: Shape, keepdim
     shape = geometry.shape_of(result, keepdims=True)
     strides, step = [0] * len(shape), 1
     padded = (0,) * (len(shape) - len(x_strides)) + tuple(x_strides)
+    padded = (0,) * len(shape) if result.extent == "lists" else padded
     for axis in sorted(reversed(range(len(shape))), key=lambda i: rows.nearness(padded[i])):
         strides[axis], step = step, step * shape[axis]
     return tuple(
@@ -64,14 +65,16 @@ def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> calls
     strides = _spread(array, aligned)
     if array.shape == geometry.shape == aligned:  # keeps the strides of lone axes, which tell how it was sliced
         strides = array.strides
-    return calls.Argument(array.name, array.dtype, strides, op.role(array.name) in (Role.PER_ROW, Role.LABELS))
+    return calls.Argument(
+        array.name, array.dtype, strides, op.role(array.name) in (Role.PER_ROW, Role.LABELS, Role.LISTS)
+    )
 
 
 def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> tuple[Array, calls.Argument]:
     dtype = np.dtype(geometry.dtype_of(result))
     strides = tuple(each * dtype.itemsize for each in result_strides(geometry, result, x_strides, keepdims))
     array = Array(result.name, geometry.shape_of(result, keepdims), strides, dtype)
-    if result.extent != "entries":
+    if result.extent in ("rows", "total"):
         strides = _spread(array, geometry.row_shape if result.extent == "rows" else (1,) * len(geometry.shape))
     return array, calls.Argument(result.name, dtype, strides, result.extent != "entries", result.is_scratch)
 

@@ -8,10 +8,11 @@ import numpy as np
 from numpy import ndarray
 
 from softmaxx.cpu import threads
-from softmaxx.frameworks import Axis, Op, Role, layouts
+from softmaxx.frameworks import Axis, Op, Role, Shape, layouts
 from softmaxx.frameworks.numpy_buffers import allocator
 from softmaxx.frameworks.numpy_groups import apply_to_groups as apply_to_groups
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
+from softmaxx.frameworks.numpy_random import generator
 
 xp = np
 
@@ -52,9 +53,19 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
     return _convert_and_apply(op, {"x": x, **others}, axis, dtype, out, keepdims)
 
 
+def to_array(name: str, value: Any) -> Any:
+    """An array of this kind, or else NumPy's, whose values can then be checked with no wait."""
+    return as_array(name, value)
+
+
 def beside(x: Any, name: str, value: Any) -> Any:
     """Another input as an array that can go with x."""
     return as_array(name, value)
+
+
+def uniforms(x: Any, shape: Shape, rng: Any) -> ndarray:
+    """Random float64 numbers from 0 up to 1, to go with x."""
+    return generator(rng).random(shape)
 
 
 def peek(array: Any) -> Any:
@@ -150,7 +161,8 @@ def _apply_to_subclasses(op: Op, inputs: dict[str, Any], axis: Axis, dtype: Any,
     results = list(returned) if isinstance(returned, tuple) else [returned]
     if np.ma.isMaskedArray(inputs["x"]):
         stays_plain = [
-            not each.ndim and kind.extent != "entries" for each, kind in zip(results, op.returned, strict=True)
+            kind.extent == "lists" or (not each.ndim and kind.extent != "entries")
+            for each, kind in zip(results, op.returned, strict=True)
         ]
         results = [each if plain else np.ma.MaskedArray(each) for each, plain in zip(results, stays_plain, strict=True)]
     if out is not None:

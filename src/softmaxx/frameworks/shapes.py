@@ -24,6 +24,7 @@ class Geometry(NamedTuple):
     dtype: str  # of results other than losses
     loss_dtype: str
     work_dtype: str
+    list_length: int
 
     @property
     def row_shape(self) -> Shape:
@@ -36,10 +37,12 @@ class Geometry(NamedTuple):
     def shape_of(self, result: Result, keepdims: bool) -> Shape:
         if result.extent == "rows":
             return self.row_shape if keepdims else self.batch_shape
+        if result.extent == "lists":
+            return (*self.shape[:-1], self.list_length)
         return self.shape if result.extent == "entries" else ()
 
     def dtype_of(self, result: Result) -> str:
-        return self.loss_dtype if result.is_loss else self.dtype
+        return "int64" if result.is_index else self.loss_dtype if result.is_loss else self.dtype
 
 
 def check_real(name: str, dtype: str) -> None:
@@ -61,7 +64,8 @@ def measure(op: Op, inputs: Sequence[Input], axis: Axis, dtype: str | None, defa
     peers = [each.dtype for each in inputs if op.role(each.name) is Role.MATCHING]
     loss_dtype = work_type(dtype, *(peer if peer in FLOATS else default_float for peer in peers))
     work_dtype = "float64" if op.computes_in_float64 else work_type(dtype, x_dtype, *peers)
-    return Geometry(shape, _axes(axis, shape), dtype, loss_dtype, work_dtype)
+    lengths = [each.shape[-1] for each in inputs if op.role(each.name) is Role.LISTS]
+    return Geometry(shape, _axes(axis, shape), dtype, loss_dtype, work_dtype, lengths[0] if lengths else 0)
 
 
 def _widened(name: str, own: Shape, common: Shape) -> Shape:
@@ -154,7 +158,12 @@ def _per_class(op: Op, given: Input, geometry: Geometry) -> Shape:
     return tuple(size if i in geometry.axes else 1 for i, size in enumerate(geometry.shape))
 
 
+def _lists(op: Op, given: Input, geometry: Geometry) -> Shape:
+    return (1,) * (len(geometry.shape) - len(given.shape)) + given.shape
+
+
 _ALIGNERS = {
+    Role.LISTS: _lists,
     Role.BROADCAST: _broadcast,
     Role.WIDENING: _broadcast,
     Role.MATCHING: _matching,

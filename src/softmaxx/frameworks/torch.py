@@ -15,6 +15,7 @@ from softmaxx.cpu import threads
 from softmaxx.frameworks import (
     Axis,
     Op,
+    Shape,
     layouts,
     numpy,
     shapes,
@@ -56,6 +57,13 @@ def apply(op: Op, x: Tensor, others: dict[str, Any], axis: Axis, dtype: str | No
     return results if len(results) > 1 else results[0]
 
 
+def to_array(name: str, value: Any) -> Any:
+    """A tensor, or else a NumPy array, whose values can then be checked with no wait."""
+    if isinstance(value, Tensor):
+        return value
+    return torch.as_tensor(np.asarray(value)) if is_dynamo_compiling() else as_array(name, value)
+
+
 def beside(x: Tensor, name: str, value: Any) -> Any:
     """An input as a tensor on x's device."""
     if isinstance(value, Tensor):
@@ -63,7 +71,7 @@ def beside(x: Tensor, name: str, value: Any) -> Any:
             raise TypeError(f"{name} is a sparse or nested tensor; pass a dense one, or see segment_softmax")
         if value.device == x.device:
             return value
-        if value.ndim or not value.is_cpu:
+        if (value.ndim and not is_dynamo_compiling()) or not value.is_cpu:
             raise ValueError(f"{name} is on {value.device}, but the first argument is on {x.device}; move it there")
         return value.to(x.device, non_blocking=True)
     if is_dynamo_compiling():
@@ -148,6 +156,17 @@ def apply_to_groups(op: Op, x: Tensor, segment_ids: Any) -> Tensor:
     if is_watched() or not (is_plain(x) and is_plain(ids)):
         return torch_groups.by_formula(op, x, ids)
     return torch_groups.OnCpu.apply(op, x, ids)
+
+
+def uniforms(x: Tensor, shape: Shape, rng: Any) -> Tensor:
+    """Random float64 numbers from 0 up to 1, to go with x."""
+    if rng is not None and not isinstance(rng, torch.Generator):
+        drawn = torch.from_numpy(numpy.uniforms(x, shape, rng))
+    elif rng is None:
+        drawn = torch.rand(shape, dtype=torch.float64, device=x.device)
+    else:
+        drawn = torch.rand(shape, dtype=torch.float64, device=rng.device, generator=rng)
+    return drawn if x.is_cpu and drawn.is_cpu else drawn.to(x.device, non_blocking=drawn.is_cpu)
 
 
 def peek(tensor: Tensor) -> Any:

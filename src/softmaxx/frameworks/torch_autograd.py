@@ -24,16 +24,19 @@ def has_derivatives(call: Call, needs: Sequence[bool]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...], tuple[int, ...]]:
-    """Whether kernels will do; the names of what to save; and their places among the inputs and the first result."""
+    """Whether kernels will do; the names of what to save; and their places among the inputs and the results."""
     op, uses_kernels = call.op, has_derivatives(call, needs)
-    names = (*call.names, op.results[0].name)
-    kept = tuple(name for name in names if name in op.saves) if uses_kernels and op.saves else call.names
+    names, indices = (
+        (*call.names, *(each.name for each in op.returned)),
+        (each.name for each in op.returned if each.is_index),
+    )
+    kept = tuple(name for name in names if name in op.saves) if uses_kernels and op.saves else (*call.names, *indices)
     return uses_kernels, kept, tuple(map(names.index, kept))
 
 
 def save(ctx: Any, call: Call, values: Sequence[Any], results: Sequence[Tensor], needs: tuple[bool, ...]) -> None:
     uses_kernels, names, places = _keeper(call, needs)
-    kept = list(map((*values, results[0]).__getitem__, places))
+    kept = list(map((*values, *results).__getitem__, places))
     floats = [value if type(value) is float else None for value in kept]
     ctx.notes = call, needs, uses_kernels, names, floats
     ctx.save_for_backward(*[None if type(value) is float else value for value in kept])
@@ -63,9 +66,13 @@ def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_bac
         return evaluate(Call(op, ("x", *others), call.axis, None, False), x, *others.values())[0]
 
     def formula(*varied: Tensor) -> tuple[Tensor, ...]:
-        return call.by_formula(*(saved | dict(zip(wanted, varied, strict=True))).values())
+        known = saved | dict(zip(wanted, varied, strict=True))
+        results = call.by_formula(*[known.pop(name) for name in call.names], **known)
+        return tuple(itertools.compress(results, is_float))
 
     if not uses_kernels:
+        is_float = [not result.is_index for result in call.op.returned]
+        upstream = list(itertools.compress(upstream, is_float))
         in_order = iter(pull_back(formula, [saved[name] for name in wanted], upstream))
         return [next(in_order) if each else None for each in needs]
     derivatives = call.op.derivatives

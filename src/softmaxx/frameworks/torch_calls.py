@@ -34,6 +34,17 @@ def outline(name: str, value: Tensor | float) -> shapes.Input:
     return shapes.Input(name, (), "float64")
 
 
+class TensorRows(Rows):
+    def take(self, values: Tensor, indices: Tensor) -> Tensor:
+        return values.gather(-1, indices)
+
+    def cumulative_sum(self, values: Tensor) -> Tensor:
+        return values.cumsum(-1, dtype=torch.float64)
+
+    def search(self, rising: Tensor, targets: Tensor) -> Tensor:
+        return torch.searchsorted(rising.contiguous(), targets.contiguous(), right=True)
+
+
 class Call(NamedTuple):
     """All but the inputs' values, which are tensors or floats."""
 
@@ -49,7 +60,7 @@ class Call(NamedTuple):
     def outlines(self, values: Sequence[Any]) -> list[shapes.Input]:
         return [outline(name, value) for name, value in zip(self.names, values, strict=True)]
 
-    def by_formula(self, *values: Any) -> tuple[Tensor, ...]:
+    def by_formula(self, *values: Any, **known: Tensor) -> tuple[Tensor, ...]:
         op, inputs = self.op, self.outlines(values)
         geometry = self.measure(inputs)
         work = getattr(torch, geometry.work_dtype)
@@ -63,7 +74,8 @@ class Call(NamedTuple):
             sums = x.sum(geometry.axes, keepdim=True)
             results = [x if result.extent == "entries" else sums + (result.empty or 0) for result in op.returned]
         else:
-            results = op.formula(Rows(torch, geometry.axes), x, **arrays)
+            largest = torch.finfo(getattr(torch, geometry.dtype)).max
+            results = op.formula(TensorRows(torch, geometry.axes, largest), x, **arrays, **known)
         return tuple(
             value.reshape(geometry.shape_of(result, self.keepdims)).to(getattr(torch, geometry.dtype_of(result)))
             for value, result in zip(results, op.returned, strict=True)
@@ -73,4 +85,4 @@ class Call(NamedTuple):
 def _for_formula(op: Op, name: str, value: Tensor, work: torch.dtype) -> Tensor:
     if op.role(name) is Role.LABELS:  # no label may wrap round to ignore_index
         return value.long().clamp(min=-1) if value.dtype == torch.uint64 else value.long()
-    return value if name == "where" else value.to(work)
+    return value if name == "where" or op.role(name) is Role.LISTS else value.to(work)

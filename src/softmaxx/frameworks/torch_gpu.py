@@ -16,17 +16,17 @@ Key = tuple[Any, ...]  # the call, the device and the default float type; then e
 
 
 @functools.cache
-def multiprocessors(device: torch.device) -> int:
-    """0 if our kernels cannot run there."""
+def chip(device: torch.device) -> tuple[int, int] | None:
+    """The fields of a gpu.calls.Chip, if our kernels can run there."""
     if device.type != "cuda" or torch.version.hip or importlib.util.find_spec("triton") is None:
-        return 0
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count if properties.major >= 8 else 0
+        return None
+    found: Any = torch.cuda.get_device_properties(device)
+    return (found.multi_processor_count, found.shared_memory_per_block_optin) if found.major >= 8 else None
 
 
 @torch.compiler.assume_constant_result
 def has_kernel(program: str, device: torch.device) -> bool:
-    if not multiprocessors(device):
+    if not chip(device):
         return False
     from softmaxx.gpu import calls
 
@@ -50,7 +50,7 @@ def _prepare(call: Call, device: torch.device, default_float: torch.dtype, *desc
     from softmaxx.gpu import calls
 
     arrays = [describe(name, *each) for name, each in zip(call.names, described, strict=True)]
-    bind_kernel = functools.partial(calls.bind, multiprocessors=multiprocessors(device))
+    bind_kernel = functools.partial(calls.bind, chip=calls.Chip(*chip(device) or ()))
     binding = layouts.bind(
         call.op, arrays, call.axis, call.dtype, call.keepdims, dtype_name(default_float), bind_kernel
     )

@@ -33,6 +33,7 @@ def _groups(op: Op, ids: Tensor) -> Groups:
     ids = ids.long()
     if op.results[0].extent == "rows":
         count: Any = ids.max().item() + 1 if len(ids) else 0
+        torch._check_value(not len(ids) or ids.min().item() >= 0, lambda: "segment_ids holds a negative id")
         torch._check(count >= 0)
         return Groups(ids, count)
     # Any numbering will do, so take one whose size is known without looking at the ids.

@@ -12,7 +12,7 @@ from softmaxx.frameworks.torch_calls import Call
 
 def kernels_for(x: Tensor) -> Any:
     """A module with `scan` and `launch`."""
-    return torch_gpu if torch_gpu.multiprocessors(x.device) else torch_cpu
+    return torch_gpu if torch_gpu.chip(x.device) else torch_cpu
 
 
 def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:

@@ -30,6 +30,11 @@ MOST_FLOAT64_CHUNKS = 4  # each merge of a chunk rounds, and there is no wider t
 WEIGHT_TILE_ROWS = 512
 
 
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may have
+
+
 class Division(NamedTuple):
     height: int
     width: int
@@ -43,17 +48,18 @@ def _tiles(layout: Layout, height: int) -> int:
     return triton.cdiv(layout.kept[0].size, height) * math.prod(size for size, _ in layout.kept[1:])
 
 
-def divide(layout: Layout, itemsize: int, streams: int, multiprocessors: int) -> Division:
-    """`streams` is how many numbers a thread must hold for each entry."""
-    length, enough = math.prod(size for size, _ in layout.reduced), multiprocessors * PROGRAMS_PER_MULTIPROCESSOR
-    entry_bytes, most_rows = itemsize * triton.next_power_of_2(streams), triton.next_power_of_2(layout.kept[0].size)
+def divide(layout: Layout, entry_bytes: int, is_float64: bool, chip: Chip) -> Division:
+    """`entry_bytes` is how much a thread must hold for each entry."""
+    length = math.prod(size for size, _ in layout.reduced)
+    enough, most_rows = chip.multiprocessors * PROGRAMS_PER_MULTIPROCESSOR, triton.next_power_of_2(layout.kept[0].size)
     height, width = min(STRIP_ROWS, most_rows) if layout.direction == "across" else 1, triton.next_power_of_2(length)
-    if height * width * entry_bytes > RESIDENT_BYTES:
+    # Where operands lie differently, Triton passes the whole tile through shared memory.
+    if height * width * entry_bytes > min(RESIDENT_BYTES, chip.shared_bytes):
         width = CHUNK_BYTES // (height * entry_bytes)
     while height < most_rows and height * width * entry_bytes < BYTES_PER_WARP and _tiles(layout, height) > enough:
         height *= 2
     tiles, chunks = _tiles(layout, height), triton.cdiv(length, width)
-    parts = max(enough // tiles, triton.cdiv(chunks, MOST_FLOAT64_CHUNKS) if itemsize == 8 else 1)
+    parts = max(enough // tiles, triton.cdiv(chunks, MOST_FLOAT64_CHUNKS) if is_float64 else 1)
     parts = min(MOST_PARTS, triton.next_power_of_2(min(parts, chunks)))
     warps = max(1, min(MOST_WARPS, height * width * entry_bytes // BYTES_PER_WARP))
     return Division(height, width, warps, tiles, parts, triton.cdiv(chunks, parts))
@@ -71,11 +77,8 @@ class Launcher:
     weight_tiles: int  # 0 unless a mean needs its divisor
 
     def __call__(self, *values: Any) -> None:
-        given, x, (_, _, warps, tiles, parts, chunks) = (
-            dict(zip(self.strides, values, strict=True)),
-            values[0],
-            self.division,
-        )
+        given, x = dict(zip(self.strides, values, strict=True)), values[0]
+        _, _, warps, tiles, parts, chunks = self.division
         total = given.pop("loss", None)
         operands = Operands(**{name: self._operand(name, value) for name, value in given.items()})
         divisors = self._add_up_weights(operands, x) if self.weight_tiles else None
@@ -103,12 +106,12 @@ class Launcher:
         return divisors
 
 
-def bind(
-    kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], multiprocessors: int
-) -> Launcher:
+def bind(kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], chip: Chip) -> Launcher:
     by_name = {argument.name: argument for argument in arguments}
-    streams = 1 + sum(name in by_name and not by_name[name].per_row for name in ("grad_output", "target"))
-    division = divide(layout, compute.itemsize, streams + ("label_smoothing" in by_name), multiprocessors)
+    per_entry = {name: argument.dtype.itemsize for name, argument in by_name.items() if not argument.per_row}
+    holds_two = bool(per_entry.keys() & {"grad_output", "target"}) or {"losses", "out"} <= by_name.keys()
+    entry_bytes = max(compute.itemsize * (1 + holds_two), *per_entry.values())
+    division = divide(layout, entry_bytes, compute.itemsize == 8, chip)
     results = [
         each for each in arguments if each.name in ("out", "logsumexp", "losses", "loss") and not each.is_scratch
     ]

@@ -30,6 +30,7 @@ from softmaxx.gpu.tiles import (
 )
 from softmaxx.gpu.vmath import INF, UNIT, saturated, times
 
+TARGETS, SMOOTHING, LIVE = map(tl.constexpr, (3, 5, 7))  # places in a summary; a moment follows its amount
 FIELDS = 8
 DIVISOR_PARTS = tl.constexpr(64)
 
@@ -115,26 +116,29 @@ def summarise(tile: Tile, inputs: Group) -> Group:
 
 
 @triton.jit
+def _merge_masses(amounts: Block, moments: Block, gaps: Block) -> Group:
+    return tl.sum(amounts, 1, True), tl.sum(moments + times(amounts, gaps), 1, True)
+
+
+@triton.jit
 def merge(tile: Tile, summaries: Group) -> Group:
     summary = statistics.merge(tile, summaries)
     gaps = statistics.gaps(tile, summaries[0], summary[0])  # each part's moment was taken from its own top
-    for i in tl.static_range(3, 7, 2):
-        moments = summaries[i + 1] + times(summaries[i], gaps)
-        summary += tl.sum(summaries[i], 1, True), tl.sum(moments, 1, True)
-    return summary + (tl.sum(summaries[7], 1, True),)  # noqa: RUF005 (Triton cannot unpack)
+    summary += _merge_masses(summaries[TARGETS], summaries[TARGETS + 1], gaps)
+    summary += _merge_masses(summaries[SMOOTHING], summaries[SMOOTHING + 1], gaps)
+    summary += (tl.sum(summaries[LIVE], 1, True),)
+    return summary
 
 
 @triton.jit
 def finish(tile: Tile, summary: Group, stores: Scalar) -> Gradient:
     found, smoothing = statistics.distribution(tile, summary), per_row(tile, tile.operands.label_smoothing, 0.0)
-    kept, share = 1.0 - smoothing, smoothing / tl.maximum(summary[7], 1.0)
-    spread, log_sum = (
-        share * summary[5],
-        tl.where(found.total != found.total, float("nan"), found.log_sum.to(tl.float64)),
-    )
+    kept, share = 1.0 - smoothing, smoothing / tl.maximum(summary[LIVE], 1.0)
+    spread = share * summary[SMOOTHING]
+    log_sum = tl.where(found.total != found.total, float("nan"), found.log_sum.to(tl.float64))
     if tile.operands.ignore_index is None:
         weights = per_row(tile, tile.operands.sample_weight, 1.0)
-        hit, moment = kept * summary[3], times(kept, summary[4])
+        hit, moment = kept * summary[TARGETS], times(kept, summary[TARGETS + 1])
         is_impossible = (tl.abs(moment) == INF) & (found.top < INF)
         label, at_label = tl.full(hit.shape, -1, tl.int64), hit
     else:
@@ -143,13 +147,13 @@ def finish(tile: Tile, summary: Group, stores: Scalar) -> Gradient:
         hit, exp = kept * class_weight, statistics.exponentials(tile, logit, found.top, False).to(tl.float64)
         moment = times(hit, statistics.gaps(tile, logit, found.top).to(tl.float64))
         others = tl.where(logit == found.top, found.rest, found.total - exp * (1 / UNIT))
-        at_label = (spread - share * class_weight) - (hit + spread) * others / found.total
+        at_label = share * (summary[SMOOTHING] - class_weight) - (hit + spread) * others / found.total
         is_impossible, label = (logit == -INF) & (hit != 0), tl.where(logit == -INF, -1, label)
 
     if tile.divisors is not None:
         divisor = tl.sum(tl.load(tile.divisors + tl.arange(0, DIVISOR_PARTS)))
         weights = tl.where(divisor == 0, 0.0 * weights, weights / divisor)
-    loss = (moment + share * summary[6]) + (hit + spread) * log_sum
+    loss = (moment + share * summary[SMOOTHING + 1]) + (hit + spread) * log_sum
     store_per_row(tile, tile.operands.losses, times(weights, loss), stores)
     scale = per_row(tile, tile.operands.grad_scale, 1.0) / per_row(tile, tile.operands.temperature, 1.0)
     scale = times(tl.where(is_impossible & (log_sum == log_sum), 0.0 * weights, weights), scale)

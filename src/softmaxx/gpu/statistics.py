@@ -88,10 +88,11 @@ def merge(tile: Tile, summaries: Group) -> Group:
 @triton.jit
 def distribution(tile: Tile, summary: Group) -> Distribution:
     top, ties, others = summary[0], summary[1], summary[2] * (1 / UNIT)
+    if tile.operands.temperature is not None:  # a bad one is NaN, which a row of equal logits would not notice
+        others += (0 * per_row(tile, tile.operands.temperature, 1.0)).to(others.dtype)
     rest, total = tl.maximum(ties - 1, 0.0) + others, ties + others
-    total = tl.where(
-        (top == INF) & (total > 1.5), float("nan"), tl.where(total == 0, 1.0, total)
-    )  # several +inf; all dropped
+    has_no_limit, is_empty = (top == INF) & (total > 1.5), total == 0
+    total = tl.where(has_no_limit, float("nan"), tl.where(is_empty, 1.0, total))
     return Distribution(top.to(tile.setup.dtype), rest, total, vmath.log1p(rest.to(tile.setup.dtype)))
 
 

@@ -78,9 +78,8 @@ def _sweep_tile(
         else:
             settings = finish(tile, summary, part == 0)
             if tile.operands.out is not None:
-                chunk = (
-                    stop - 1
-                ) // tile.setup.width  # backwards, as the last that were read are likeliest to be cached
+                # Backwards, as the chunks that were read last are the likeliest to be cached.
+                chunk = (stop - 1) // tile.setup.width
                 while chunk * tile.setup.width >= start:
                     at = chunk * tile.setup.width + columns
                     store(tile, at, write(tile, settings, read(tile, at), at))

@@ -23,7 +23,7 @@ class Operands(NamedTuple):
     target: Any = None
     weight: Any = None
     sample_weight: Any = None
-    ignore_index: Scalar = None
+    ignore_index: Any = None
     label_smoothing: Any = None
     out: Any = None
     logsumexp: Any = None
@@ -38,7 +38,7 @@ class Setup(NamedTuple):
     wide: Any  # the type of summaries: float64, unless rows are so short that it would cost more than they do
     height: Any  # rows in a tile
     width: Any  # columns in a chunk
-    widens_sums: Group  # a thread holds so much of a row that float32 would drift
+    widens_sums: Any  # a thread holds so much of a row that float32 would drift
     is_rough: Any  # every result is of a half type, or may be approximate
     writes_logs: Any
 

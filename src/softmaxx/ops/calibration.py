@@ -14,10 +14,9 @@ from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Role, numpy
 from softmaxx.frameworks.numpy_inputs import float_type
 from softmaxx.ops import checks
-from softmaxx.ops.cross_entropy import cross_entropy
+from softmaxx.ops.cross_entropy import IGNORED, cross_entropy
 from softmaxx.ops.losses import LOSSES
 
-_IGNORED = -100
 _PRECISION = 1e-7  # in the log of the temperature
 _LOG_RANGE = 700.0
 _MOST_STEPS = 200
@@ -45,7 +44,7 @@ def fit_temperature(logits: Any, labels: Any) -> float:
             better than a uniform guess.
     """
     logits, labels = _checked(checks.host_array("logits", logits), checks.host_array("labels", labels))
-    counts = labels != _IGNORED
+    counts = labels != IGNORED
     at_labels = np.take_along_axis(logits, np.where(counts, labels, 0)[..., None], -1)[..., 0]
     tops, at_labels = (each[counts].astype(np.float64) for each in (logits.max(-1), at_labels))
     is_miss = tops != at_labels  # a top of +inf does not subtract from itself
@@ -78,12 +77,12 @@ def _checked(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.nda
     if not logits.ndim or labels.shape != logits.shape[:-1]:
         raise ValueError(f"labels has shape {labels.shape}; pass one for each row of logits, {logits.shape[:-1]}")
     with np.errstate(invalid="ignore"):
-        whole = np.ma.filled(labels.astype(np.int64), _IGNORED)
+        whole = np.ma.filled(labels.astype(np.int64), IGNORED)
     if np.any(whole.astype(np.float64) != labels):
         raise ValueError(f"labels holds {labels[whole.astype(np.float64) != labels][0]}; pass class numbers")
-    if (whole == _IGNORED).all():
+    if (whole == IGNORED).all():
         raise ValueError("there are no labelled rows to fit a temperature to")
-    classes, is_bad = logits.shape[-1], ((whole < 0) | (whole >= logits.shape[-1])) & (whole != _IGNORED)
+    classes, is_bad = logits.shape[-1], ((whole < 0) | (whole >= logits.shape[-1])) & (whole != IGNORED)
     if is_bad.any():
         mend = "pass binary scores as a 1-D array" if classes == 1 else f"number the classes from 0 to {classes - 1}"
         raise ValueError(f"labels holds {whole[is_bad][0]}, but logits has {classes} classes; {mend}")

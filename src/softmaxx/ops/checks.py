@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from softmaxx.frameworks import Axis
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.frameworks.shapes import FLOATS
+
+LARGEST = sys.float_info.max
 
 
 def integer(name: str, value: Any, wanted: str = "an integer") -> int:
@@ -37,8 +40,8 @@ def float_dtype(value: Any, framework: Any) -> str | None:
 
 
 def array(name: str, value: Any, x: Any = None) -> Any:
-    """Any framework's array as it is, and a plain container as an array of x's kind."""
-    return value if hasattr(value, "ndim") else framework_of(type(x)).beside(x, name, value)
+    """Any framework's array as it is, and a plain container as one that can go with x."""
+    return value if hasattr(value, "ndim") else framework_of(type(x)).to_array(name, value)
 
 
 def host_array(name: str, value: Any) -> np.ndarray:
@@ -53,28 +56,35 @@ def present(**inputs: Any) -> dict[str, Any]:
     return {name: value for name, value in inputs.items() if value is not None}
 
 
+def vocabulary(logits: Any) -> Any:
+    """Logits with the classes on the last axis."""
+    logits = array("logits", logits)
+    if not logits.ndim or logits.shape[-1] >= 2**31:
+        raise ValueError(f"logits has shape {tuple(logits.shape)}; it needs a last axis, of under 2**31 classes")
+    return logits
+
+
+def in_range(name: str, value: Any, x: Any, least: float, most: float, mend: str, is_whole: bool = False) -> Any:
+    """A float, or an array to go with x. Where its values cannot be looked at, a bad one becomes NaN."""
+    if type(value) is int or type(value) is float:
+        if not least <= value <= most or (is_whole and value % 1):
+            raise ValueError(f"{name} holds {value}; {mend}")
+        return float(value)
+    value = framework_of(type(x)).to_array(name, value)
+    framework = framework_of(type(value))
+    values = framework.peek(value)
+    if values is None:
+        is_valid = (value > 0 if least else value >= 0) & (value < math.inf if most == LARGEST else value <= most)
+        return framework.xp.where(is_valid, value, math.nan)
+    values = real_array(name, values).astype(np.float64)
+    values = values if type(values) is np.ndarray else np.ma.filled(values, np.nan)
+    is_valid = (values >= least) & (values <= most) & (values == np.floor(values) if is_whole else True)
+    if not is_valid.all():
+        raise ValueError(f"{name} holds {values[~is_valid].flat[0]}; {mend}")
+    return float(values) if isinstance(value, np.ndarray) and not value.ndim else value
+
+
 def temperature(value: Any, x: Any) -> dict[str, Any]:
     """The temperature as an input of an op on x, or nothing if it is 1."""
-    if type(value) in (float, int) and 0 < value < 1e308:
-        return {} if value == 1 else {"temperature": float(value)}
-    if type(value) is float and not 0 < value < math.inf:
-        raise _bad_temperature(value)
-    framework = framework_of(type(x))
-    value = framework.beside(x, "temperature", value)
-    values = value if type(value) is float else framework.peek(value)
-    if values is None:  # then a bad one can only spoil its row
-        return {"temperature": framework.xp.where((value > 0) & (value < math.inf), value, math.nan)}
-    values = real_array("temperature", values)
-    if type(values) is not np.ndarray:
-        values = np.ma.filled(values.astype(np.float64), np.nan)
-    with np.errstate(invalid="ignore"):
-        is_valid = (values > 0) & np.isfinite(values)
-    if not is_valid.all():
-        raise _bad_temperature(values[~is_valid].flat[0])
-    if isinstance(value, np.ndarray) and not value.ndim:
-        return {} if values == 1 else {"temperature": float(values)}
-    return {"temperature": value}
-
-
-def _bad_temperature(value: Any) -> ValueError:
-    return ValueError(f"temperature holds {value}; it must be finite and above 0")
+    value = in_range("temperature", value, x, 5e-324, LARGEST, "it must be finite and above 0")
+    return {} if type(value) is float and value == 1 else {"temperature": value}

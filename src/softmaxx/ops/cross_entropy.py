@@ -52,7 +52,8 @@ def _terms(
     return Terms(xp.where(is_flat, math.inf, losses), gradient, row_weights)
 
 
-_OPS = {
+IGNORED = -100
+CROSS_ENTROPY = {  # by whether the target is labels, and the reduction
     has_labels: {
         reduction: loss_ops(
             "cross_entropy_of_labels" if has_labels else "cross_entropy",
@@ -111,7 +112,7 @@ def cross_entropy(
     )
     framework = framework_of(type(logits))
     loss = framework.apply(ops.value, logits, others, axis, None, None, False)
-    _explain_nan(framework.peek(loss), logits, others, axis)
+    explain_nan(framework.peek(loss), logits, others, axis)
     return loss
 
 
@@ -145,7 +146,7 @@ def cross_entropy_and_grad(
     if out is not None:  # afterwards would be too late
         _check_labels(logits, others, axis)
     grad, loss = framework.apply(ops.grad_and_value, logits, scaled(others, grad_scale), axis, None, out, False)
-    _explain_nan(framework.peek(loss), logits, others, axis)
+    explain_nan(framework.peek(loss), logits, others, axis)
     return loss, grad
 
 
@@ -181,12 +182,12 @@ def _arguments(
             raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
         others["label_smoothing"] = float(label_smoothing)
     axis = -1 if axis is None else checks.integer("axis", axis)
-    return for_reduction(_OPS[has_labels], reduction), logits, others, axis
+    return for_reduction(CROSS_ENTROPY[has_labels], reduction), logits, others, axis
 
 
-def _explain_nan(loss: Any, logits: Any, others: dict[str, Any], axis: int) -> None:
-    """A bad label makes its row NaN, so labels need a look only then."""
-    if loss is not None and math.isnan(loss.min(initial=0) if isinstance(loss, np.ndarray) else loss):
+def explain_nan(loss: Any, logits: Any, others: dict[str, Any], axis: int) -> None:
+    """A bad label makes its row NaN, so labels need a look only then, or if the loss cannot be seen."""
+    if loss is None or math.isnan(loss.min(initial=0) if isinstance(loss, np.ndarray) else loss):
         _check_labels(logits, others, axis)
 
 

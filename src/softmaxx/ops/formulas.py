@@ -43,6 +43,11 @@ def distribution(rows: Rows, logits: Any, temperature: Any = 1.0) -> Distributio
     return Distribution(p, distances - rows.spread(log_sum), is_impossible, xp.where(has_no_limit, math.inf, logsumexp))
 
 
+def ranking(rows: Rows, logits: Any) -> Any:
+    """Indices along the last axis, from the best entry down. Among equals the lowest comes first."""
+    return rows.xp.argsort(-logits, axis=-1, stable=True)
+
+
 def times(rows: Rows, weight: Any, amount: Any) -> Any:
     """A product in which a weight of 0 wins over an infinity or NaN."""
     xp = rows.xp

@@ -61,7 +61,7 @@ def _divergence_ops(x_name: str, other: str, reductions: tuple[str, ...]) -> dic
     }
 
 
-_ENTROPY = loss_ops("entropy", "entropy", _entropy_terms, "none", "logits", {}, {})
+ENTROPY = loss_ops("entropy", "entropy", _entropy_terms, "none", "logits", {}, {})
 _DIVERGENCES = {  # by the input that is x
     "p_logits": _divergence_ops("p_logits", "q_logits", ("none",)),
     "q_logits": _divergence_ops("q_logits", "p_logits", ("none",)),
@@ -83,7 +83,7 @@ def entropy_from_logits(logits: Any, axis: Axis = -1, *, temperature: Any = 1.0,
 
     A row that is all -inf or dropped gives 0. Half-type logits give float32. The arguments are those of `softmax`.
     """
-    return _run(_ENTROPY.value, logits, _options(logits, temperature, where=where), axis)
+    return _run(ENTROPY.value, logits, _options(logits, temperature, where=where), axis)
 
 
 def entropy_from_logits_and_grad(
@@ -91,7 +91,7 @@ def entropy_from_logits_and_grad(
 ) -> tuple[Any, Any]:
     """Each row's entropy, and its gradient times `grad_scale`, which is a scalar or one per row."""
     grad, entropy = _run(
-        _ENTROPY.grad_and_value, logits, scaled(_options(logits, temperature, where=where), grad_scale), axis
+        ENTROPY.grad_and_value, logits, scaled(_options(logits, temperature, where=where), grad_scale), axis
     )
     return entropy, grad
 

@@ -70,7 +70,7 @@ def _from_logs(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
 
 def _from_logsumexp(run: Any, saved: dict[str, Any], upstream: Any, of_sign: Any = None) -> Any:
     others = {name: saved[name] for name in _LOGIT_PARTS if name in saved}
-    return run(_LOGSUMEXP_GRAD, saved["x"], others | {"grad_scale": upstream})
+    return run(LOGSUMEXP_GRAD, saved["x"], others | {"grad_scale": upstream})
 
 
 def _from_both(run: Any, saved: dict[str, Any], of_probabilities: Any, of_logsumexp: Any) -> Any:
@@ -113,7 +113,7 @@ LOGSUMEXP = {  # by whether it is weighted, and whether it returns the sign
     for weighted in (False, True)
     for signed in (False, True)
 }
-_LOGSUMEXP_GRAD = _op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad, results=(OUT._replace(empty=0.0),))
+LOGSUMEXP_GRAD = _op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad, results=(OUT._replace(empty=0.0),))
 
 
 def softmax(

@@ -1,6 +1,7 @@
 """Loads, stores, atomics and C calls on plain 64-bit addresses. Only `stream` assumes alignment."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +58,32 @@ def store(address: Int, value: Int, count: Int = None) -> None:
         masked()
     else:
         simd.choose(count == value.lanes, lambda: store(address, value), masked)
+
+
+def store_chosen(address: Int, value: Value, is_chosen: Value) -> None:
+    """Store the chosen lanes next to each other. What follows them, up to a whole vector, is garbage."""
+    if _masks_are_free():
+        name = f"llvm.x86.avx512.mask.compress.{simd.type_suffix(value.dtype, value.lanes)}"
+        store(address, value.holding(call(name, value.ir.type, value.ir, value.ir, is_chosen.ir)))
+    elif emit.isa.name == "avx2":
+        words = emit.builder.bitcast(value.ir, llvm_type(I32, 8))
+        order = load(_compressing_orders(value.lanes) + 8 * is_chosen.mask(), np.dtype(np.uint8), 8).to(I32)
+        store(address, Value(call("llvm.x86.avx2.permd", words.type, words, order.ir), I32, 8))
+    else:
+        for lane in range(value.lanes):
+            store(address, value.lane(lane))
+            address += is_chosen.lane(lane).to(I64) * value.dtype.itemsize
+
+
+def _compressing_orders(lanes: int) -> Int:
+    """The address of a table that gives, for each mask, the eight 32-bit words of a vector with the chosen first."""
+    module, name = emit.builder.module, f"compressing_orders.{lanes}"
+    if name not in module.globals:
+        orders = (sorted(range(8), key=lambda word: not mask >> word * lanes // 8 & 1) for mask in range(1 << lanes))
+        content = bytearray(itertools.chain.from_iterable(orders))
+        table = ir.GlobalVariable(module, ir.ArrayType(ir.IntType(8), len(content)), name)
+        table.global_constant, table.initializer = True, table.value_type(content)
+    return Value(emit.builder.ptrtoint(module.globals[name], llvm_type(I64)), I64)
 
 
 def stream(address: Int, value: Value) -> None:

@@ -137,6 +137,13 @@ class Value:
         lanes = self.lanes // parts
         return [self.shuffle(range(part * lanes, (part + 1) * lanes)) for part in range(parts)]
 
+    def mask(self) -> Value:
+        """A bit for each lane that is True."""
+        return Value(emit.builder.zext(emit.builder.bitcast(self.ir, ir.IntType(self.lanes)), llvm_type(I64)), I64)
+
+    def count(self) -> Value:
+        return intrinsic("ctpop", self.mask())
+
     def all(self) -> Value:
         packed = emit.builder.bitcast(self.ir, ir.IntType(self.lanes))
         return Value(emit.builder.icmp_signed("==", packed, packed.type(-1)), BOOL)

@@ -62,14 +62,18 @@ def _finish(work: Work, row: Int) -> None:
         Slope.keep(work, row, totals.gradient_scale(work, row, mean_gap.full(1)), mean_gap)
 
 
+def find_entropies(work: Work) -> None:
+    pack(work)
+    find_distributions(work)
+    sweep(work, SumGaps)
+    for_rows(_finish, work)
+
+
 def exports(variant: Variant) -> dict[str, Any]:
     def run_tile(call: Int, index: Int, workspace: Int) -> None:
         work = Work(variant, read_logits, workspace)
         work.open_tile(call, index)
-        pack(work)
-        find_distributions(work)
-        sweep(work, SumGaps)
-        for_rows(_finish, work)
+        find_entropies(work)
         if work.has("out"):
             write(work, Write)
 

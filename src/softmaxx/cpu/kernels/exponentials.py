@@ -19,7 +19,7 @@ SCALINGS, WRITERS, DISTRIBUTIONS = range(3)  # table numbers; the last has one f
 
 
 def takes_logs(work: Work) -> bool:
-    return work.variant.options == "log" or work.has("logsumexp") or work.has("losses")
+    return work.variant.options == "log" or any(map(work.has, ("logsumexp", "losses", "log_probs")))
 
 
 def headroom(work: Work) -> int:

@@ -24,6 +24,7 @@ class Call(NamedTuple):
     plan: int
     pool: int
     shared: int  # what a kernel's prologue leaves for its tiles
+    lacks_memory: int
 
 
 def _data_of_array(array: Int) -> Int:
@@ -73,10 +74,13 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
     """A CPython fast-call function of a plan and its operands."""
     pool, plan = Record(Pool, _data_of_array(pool_array)), Record(Plan, _data_of_array(load(arguments)))
     call = Record(Call, on_stack(len(Call._fields) + MAX_OPERANDS))
-    call.set(plan=plan.address, pool=pool.address)
+    call.set(plan=plan.address, pool=pool.address, lacks_memory=0)
     _copy_addresses(pool, call.after(0), arguments, count)
     hire(pool, simd.maximum(plan.tile_threads, plan.block_threads), plan.team)
     lease = _lease_workspace(pool, pool.address_of("workspaces"))
+
+    def fail() -> Int:
+        return call_c(pool.raise_no_memory)
 
     def run() -> Int:
         keeps_gil = plan.releases_gil == 0
@@ -100,9 +104,9 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
         atomic_swap(lease, 0)
         with simd.when(~keeps_gil):
             call_c(pool.acquire_gil, thread_state)
-        return call_c(pool.new_reference, pool.none)
+        return simd.choose(call.lacks_memory == 0, lambda: call_c(pool.new_reference, pool.none), fail)
 
-    return simd.choose(lease != 0, run, lambda: call_c(pool.raise_no_memory))
+    return simd.choose(lease != 0, run, fail)
 
 
 def exports(variant: None) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import functools
 import math
 from typing import Any, ClassVar
 
-from softmaxx.cpu.codegen import elements, memory, simd, trees
-from softmaxx.cpu.codegen.bridge import address_of, compiled, traced
+from softmaxx.cpu.codegen import elements, loops, memory, simd, trees
+from softmaxx.cpu.codegen.bridge import address_of, compiled
 from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
@@ -157,7 +157,6 @@ class Writing(Step):
         simd.choose((ahead[-1].column + lanes <= length) & (gap % size == 0), stream, store_what_fits)
 
 
-@traced
 def partials(work: Work, summary: Any, block: Int) -> Table:
     return work.table(KERNEL_TABLES + block, summary.empty(work))
 
@@ -178,7 +177,8 @@ class Reduction(Step):
 
     @classmethod
     def prepare(cls, work: Work, block: Int) -> None:
-        for_rows(_Fill(partials(work, cls.summary, block), cls.summary), work)
+        table = partials(work, cls.summary, block)
+        for_rows(lambda work, row: table.store(row, cls.summary.empty(work)), work)
 
     def settings(self, row: Int) -> Any:
         return None
@@ -210,6 +210,10 @@ def merge_lanes(summary: Any, lanes: int) -> Any:
     return summary
 
 
+def sum_of(total: Total) -> Value:
+    return merge_lanes(total, total.high.lanes).value().lane(0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tally:
     """The summary of a sweep that only adds up terms."""
@@ -227,22 +231,13 @@ class Tally:
         return Tally(self.total.merge(other.total))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Fill:
-    partials: Table
-    summary: Any
-
-    def __call__(self, work: Work, row: Int) -> None:
-        self.partials.store(row, self.summary.empty(work))
-
-
-@compiled
 def summarise(work: Work, summary: Any, row: Int) -> Any:
     """Merge the blocks' partial summaries of a vector's worth of rows."""
-    merged = partials(work, summary, 0).load(row)
-    for block in range(1, work.plan.blocks):
-        merged = merged.merge(partials(work, summary, block).load(row))
-    return merged
+
+    def load(block: Int) -> Any:
+        return partials(work, summary, block).load(row)
+
+    return loops.fold(1, work.plan.blocks, 1, load(0), lambda merged, block: merged.merge(load(block)))
 
 
 @compiled
@@ -284,19 +279,17 @@ def _block_body(variant: Any, read: Any, source: int, step: type[Step], owner: I
     _sweep_block(work, block, step.prepare, step.on)
 
 
-@compiled
-def _run_blocks(body: Int, workspace: Int, blocks: Int) -> None:
-    for block in range(blocks):
-        call_c(body, workspace, block, workspace)
-
-
 def sweep(work: Work, step: type[Step]) -> None:
     plan, body = work.plan, address_of(_block_body, work.variant, work.read, work.source, step, words=3)
     loop = Loop(
         body, 0, work.workspace, plan.blocks, plan.block_threads, plan.batch, plan.flushes_subnormals, plan.team
     )
+
+    def run_block(block: Int) -> None:
+        call_c(body, work.workspace, block, work.workspace)
+
     simd.choose(
         plan.block_threads == 1,
-        lambda: _run_blocks(body, work.workspace, plan.blocks),
+        lambda: loops.for_each(plan.blocks, run_block),
         lambda: parallel_for(work.pool, work.workspace, loop),
     )

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from softmaxx.cpu.codegen import elements, memory, simd, trees
-from softmaxx.cpu.codegen.bridge import compiled
+from softmaxx.cpu.codegen import elements, loops, memory, simd, trees
+from softmaxx.cpu.codegen.bridge import compiled, traced
 from softmaxx.cpu.codegen.memory import Record, load, store
 from softmaxx.cpu.codegen.simd import Flag, Int, Value, emit, minimum
 from softmaxx.cpu.kernels.runtime import Call
@@ -320,21 +320,14 @@ class Buffer:
         store(self._address(spot), value)
 
 
-@compiled
 def for_rows(action: Callable[[Work, Int], Any], work: Work) -> None:
     """Run an action on each vector's worth of the current tile's rows."""
-    row, rows = 0, work.current.rows
-    while row < rows:
-        action(work, row)
-        row += work.lanes
+    loops.fold(0, work.current.rows, work.lanes, None, lambda _, row: action(work, row))
 
 
-@compiled
+@traced
 def for_all_rows(test: Callable[[Work, Int], Flag], work: Work) -> Flag:
     """The same for an action that reports success: whether it always did."""
-    row, rows, passed = 0, work.current.rows, True
-    while row < rows:
-        if not test(work, row):
-            passed = False
-        row += work.lanes
-    return passed
+    return loops.fold(
+        0, work.current.rows, work.lanes, simd.as_value(True), lambda passed, row: passed & test(work, row)
+    )

@@ -5,14 +5,12 @@ A loss kernel's options name its reduction. It stores each row's loss in "losses
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from softmaxx.cpu.codegen import memory, simd
-from softmaxx.cpu.codegen.bridge import compiled
+from softmaxx.cpu.codegen import loops, memory, simd
 from softmaxx.cpu.codegen.simd import F64, Int, Value, where
-from softmaxx.cpu.kernels.sweeps import merge_lanes
+from softmaxx.cpu.kernels.sweeps import sum_of
 from softmaxx.cpu.kernels.tiles import Spot, Work
 from softmaxx.cpu.kernels.vmath import Total
 from softmaxx.cpu.records import Variant
@@ -20,35 +18,20 @@ from softmaxx.cpu.records import Variant
 RowTerm = Callable[[Work, Int], Value]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Running:
-    term: RowTerm
-    total: Total
-
-    def open_slab(self, work: Work, call: Int, slab: Int) -> None:
-        work.open_tile(call, slab * work.plan.tiles_per_slab)
-        work.current.set(rows=work.dimension(0).size)
-
-    def plus_rows(self, work: Work, row: Int) -> _Running:
-        exists = memory.first_lanes(work.rows_from(row).count, work.lanes)
-        return _Running(self.term, self.total.plus(where(exists, self.term(work, row), 0.0)))
-
-
-@compiled
-def _add_all_rows(running: _Running, work: Work, call: Int) -> _Running:
-    for slab in range(work.plan.tiles // work.plan.tiles_per_slab):
-        running.open_slab(work, call, slab)
-        row, rows = 0, work.current.rows
-        while row < rows:
-            running = running.plus_rows(work, row)
-            row += work.lanes
-    return running
-
-
 def _sum_over_rows(term: RowTerm, work: Work, call: Int) -> Value:
+    def add_rows(total: Total, row: Int) -> Total:
+        exists = memory.first_lanes(work.rows_from(row).count, work.lanes)
+        return total.plus(where(exists, term(work, row), 0.0))
+
+    def add_slab(total: Total, first_tile: Int) -> Total:
+        work.open_tile(call, first_tile)
+        work.current.set(rows=work.dimension(0).size)
+        return loops.fold(0, work.current.rows, work.lanes, total, add_rows)
+
     work.open_tile(call, simd.constant(0))
-    running = _add_all_rows(_Running(term, Total.zero(work.dtype, work.lanes)), work, call)
-    return merge_lanes(running.total, work.lanes).value().lane(0)
+    return sum_of(
+        loops.fold(0, work.plan.tiles, work.plan.tiles_per_slab, Total.zero(work.dtype, work.lanes), add_slab)
+    )
 
 
 def _averaged(work: Work, amount: Value) -> Value:

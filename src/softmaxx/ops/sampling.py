@@ -1,0 +1,172 @@
+"""Decoding: temperature, top-k, top-p and min-p, and the draw."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import OUT, Op, Result, Role
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.ops import checks
+from softmaxx.ops.formulas import distribution, ranking, read_logits
+
+
+def _filter(
+    rows: Rows,
+    x: Any,
+    where: Any = None,
+    temperature: Any = 1.0,
+    top_k: Any = 0.0,
+    top_p: Any = None,
+    min_p: Any = None,
+) -> tuple[Any, Any, Any]:
+    """The logits, with -inf where dropped and NaN in a faulty row; the temperature to apply; and which are faulty."""
+    xp, logits = rows.xp, read_logits(rows, x, where=where)
+    top = rows.max(logits)
+    temperature, top_k = xp.ones_like(top) * temperature, xp.ones_like(top) * top_k
+    top_k, temperature = xp.where(temperature == 0, 1.0, top_k), xp.where(temperature == 0, 1.0, temperature)
+    order = ranking(rows, logits)
+    ranks = xp.argsort(order, axis=-1)
+    logits = xp.where((top_k == 0) | (ranks < top_k), logits, -math.inf)
+    p = distribution(rows, logits, temperature).p
+    is_faulty = ~(rows.sum(p) > 0) | (top != top) | (top_k != top_k)
+    if top_p is not None:
+        ranked = rows.take(p, order)
+        reached = rows.cumulative_sum(ranked)
+        count = 1 + rows.sum(reached < top_p * reached[..., -1:] * (1 - 2.0**-50))
+        logits, is_faulty = xp.where((ranks < count) | (top_p == 1), logits, -math.inf), is_faulty | (top_p != top_p)
+    if min_p is not None:
+        logits, is_faulty = xp.where(p >= min_p * rows.max(p), logits, -math.inf), is_faulty | (min_p != min_p)
+    return xp.where(is_faulty, math.nan, logits), temperature, is_faulty
+
+
+def _filter_logits(rows: Rows, x: Any, **options: Any) -> list[Any]:
+    xp, (logits, temperature, is_faulty) = rows.xp, _filter(rows, x, **options)
+    top, is_finite = rows.max(logits), xp.isfinite(logits)
+    origin = xp.where(xp.isfinite(top) & (abs(top) / temperature > rows.largest), top, 0.0)
+    return [xp.where(is_finite, (xp.where(is_finite, logits, 0.0) - origin) / temperature, logits), xp.any(is_faulty)]
+
+
+def _sample(gives_logs: bool, rows: Rows, x: Any, uniforms: Any, draws: Any, ids: Any = None, **options: Any) -> Any:
+    xp, (logits, temperature, is_faulty) = rows.xp, _filter(rows, x, **options)
+    found = distribution(rows, logits, temperature)
+    if ids is None:
+        reached = rows.cumulative_sum(found.p)
+        ids = rows.search(reached, uniforms * reached[..., -1:])
+        # A device may add in any order, so that the sum can seem to rise at an entry of probability 0.
+        ids = xp.where(rows.take(found.p, xp.clip(ids, 0, x.shape[-1] - 1)) > 0, ids, xp.argmax(found.p, -1)[..., None])
+        ids = xp.where(is_faulty, -1, ids)
+    logs = [rows.take(found.log_p, xp.clip(ids, 0, None))] if gives_logs else []
+    return [ids, *logs, xp.any(is_faulty)]
+
+
+def _op(name: str, formula: Any, *results: Result) -> Op:
+    roles = dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "draws"), Role.PER_ROW) | {"uniforms": Role.LISTS}
+    kernel, fault = Kernel("sampling", longest_packed=0, cuts_rows=False), Result("fault", "total", is_loss=True)
+    return Op(name, kernel, formula, (*results, fault), roles, x_name="logits", mixes_rows=True)
+
+
+_IDS, _LOG_PROBS = Result("ids", "lists", is_index=True), Result("log_probs", "lists", is_loss=True)
+_FILTER = _op("filter_logits", _filter_logits, OUT)
+_SAMPLE = _op("sample", functools.partial(_sample, False), _IDS)
+_SAMPLE_WITH_LOGS = _op("sample_with_logs", functools.partial(_sample, True), _IDS, _LOG_PROBS)
+
+_RANGES = {  # the value that means off, the most that is allowed, and what to ask for
+    "temperature": (1, checks.LARGEST, "it must be finite and 0 or more"),
+    "top_k": (0, checks.LARGEST, "pass a whole number, or 0 to keep all"),
+    "top_p": (1, 1, "pass a number from 0 to 1"),
+    "min_p": (0, 1, "pass a number from 0 to 1"),
+}
+
+
+def sample(
+    logits: Any,
+    *,
+    temperature: Any = 1.0,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    where: Any = None,
+    num_samples: int | None = None,
+    return_log_prob: bool = False,
+    rng: Any = None,
+) -> Any:
+    """Draw an index along the last axis, from softmax(filter_logits(...)), exactly and with no sort.
+
+    The options that it shares with `filter_logits` are described there.
+
+    Args:
+        num_samples: Draw so many from each row, with replacement, along a new last axis.
+        return_log_prob: Also return each draw's log-probability under the filtered distribution.
+        rng: A seed or a NumPy Generator; for tensors also a torch.Generator. Left out, tensors follow
+            `torch.manual_seed`.
+
+    Raises:
+        ValueError: If a row has NaN or nothing to draw.
+    """
+    logits, others = _arguments(logits, where, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    framework, draws = (
+        framework_of(type(logits)),
+        1 if num_samples is None else checks.integer("num_samples", num_samples),
+    )
+    if draws < 1:
+        raise ValueError(f"num_samples is {draws}; pass 1 or more, or None")
+    others["uniforms"], others["draws"] = framework.uniforms(logits, (*logits.shape[:-1], draws), rng), float(draws)
+    op = _SAMPLE_WITH_LOGS if return_log_prob else _SAMPLE
+    *results, fault = framework.apply(op, logits, others, -1, None, None, False)
+    if framework.peek(fault):
+        raise _fault(logits, where, results[0][..., 0] < 0)
+    if num_samples is None:
+        results = [each[..., 0] if each.ndim > 1 else each[0] for each in results]
+    return tuple(results) if return_log_prob else results[0]
+
+
+def filter_logits(
+    logits: Any, *, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None, min_p: Any = None, where: Any = None
+) -> Any:
+    """logits / temperature, with -inf for each entry of the last axis that the filters drop.
+
+    They apply in the order of the arguments, and each is a scalar or one per row. Among equal logits, the lowest
+    index is kept first. A row whose largest result would overflow is shifted down, which leaves its softmax alone.
+
+    Args:
+        temperature: 0 or more. At 0, only the first maximum is kept, with its own value.
+        top_k: Keep exactly this many. 0 keeps all.
+        top_p: Keep the fewest most likely entries whose share of what is left reaches this. 1 keeps all.
+        min_p: Keep entries that are at least this times as likely as the most likely.
+        where: Booleans that broadcast. An entry counts as -inf where this is False.
+
+    Raises:
+        ValueError: If a row has NaN or nothing to draw.
+    """
+    logits, others = _arguments(logits, where, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    framework = framework_of(type(logits))
+    result, fault = framework.apply(_FILTER, logits, others, -1, None, None, False)
+    if framework.peek(fault):
+        raise _fault(logits, where, np.isnan(np.asarray(framework.to_numpy(result[..., 0]))))
+    return result
+
+
+def _arguments(logits: Any, where: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    logits = checks.vocabulary(logits)
+    others = {} if where is None else {"where": where}
+    for name, value in options.items():
+        off, most, mend = _RANGES[name]
+        if value is not None:
+            value = checks.in_range(name, value, logits, 0, most, mend, is_whole=name == "top_k")
+            if type(value) is not float or value != off:
+                others[name] = value
+    return logits, others
+
+
+def _fault(logits: Any, where: Any, is_faulty: Any) -> ValueError:
+    index = tuple(map(int, np.argwhere(np.asarray(is_faulty))[0]))
+    values = checks.host_array("logits", logits)
+    keeps = np.broadcast_to(True if where is None else checks.host_array("where", where), values.shape)
+    row = np.ma.compressed(values[index][keeps[index]]).astype(np.float64)
+    cause = "holds NaN" if np.isnan(row).any() else "holds +inf more than once" if np.isposinf(row).any() else None
+    place = f"row {index[0] if len(index) == 1 else index} of logits" if index else "logits"
+    return ValueError(f"{place} {cause or 'is all -inf or dropped'}, so there is nothing to draw from")
