@@ -23,8 +23,12 @@ class Case(NamedTuple):
     @property
     def label(self):
         axis = f"axis {self.axis}" if self.axis != -1 else ""
-        notes = [self.option * (self.option != "labels"), self.note, "with backward" * self.backward]
+        notes = [self.option * (self.option not in ("labels", "teacher")), self.note, "with backward" * self.backward]
         return ", ".join(filter(None, [" x ".join(map(str, self.shape)), axis, self.data, *notes]))
+
+    @property
+    def decodes(self):
+        return self.function in ("sample", "filter_logits", "token_stats")
 
     def inputs(self):
         x = DATA[self.data](self.shape, np.dtype(self.dtype))
@@ -52,6 +56,10 @@ def _left_padded(shape, dtype):
 DATA = {
     "": logits,
     "GPT-2 logits": lambda shape, dtype: np.load(_model_logits_file())[-shape[0] :].astype(dtype),
+    "real": lambda shape, dtype: np.resize(np.load(_model_logits_file())[64:], shape).astype(dtype),
+    "flat": lambda shape, dtype: logits(shape, dtype, spread=0.1),
+    "all ties": lambda shape, dtype: np.zeros(shape, dtype),
+    "halving": lambda shape, dtype: np.resize(-(0.5 ** np.arange(120)), shape).astype(dtype),
     "Fortran order": lambda shape, dtype: np.asfortranarray(logits(shape, dtype)),
     "sliced": lambda shape, dtype: logits((shape[0], shape[1] + 24), dtype)[:, 3:-21],
     "every other column": lambda shape, dtype: logits((shape[0], 2 * shape[1]), dtype)[:, ::2],
@@ -77,6 +85,9 @@ def _labels(x, axis=-1):
 
 
 OPTIONS = {
+    "top-p": lambda x: {"top_p": 0.9},
+    "top-k with top-p": lambda x: {"top_k": 50, "top_p": 0.9},
+    "top 5": lambda x: {"target": np.arange(len(x)), "top_k": 5},
     "labels": lambda x: {"other": _labels(x)},
     "classes on axis 1": lambda x: {"other": _labels(x, 1), "axis": 1},
     "smoothing": lambda x: {"other": _labels(x), "label_smoothing": 0.1},
@@ -167,7 +178,28 @@ def _cross_entropy_suite(backward):
     return Suite(cases, peers=("PyTorch", "PyTorch, compiled", "JAX"), ours=BOTH_INTERFACES)
 
 
+DECODING_SHAPES = [(1, 1000), (64, 1000), (1, 50257), (16, 50257), (1, 128256), (5, 151936), (1, 256000), (64, 256000)]
+
+
+def _decoding_suite(function, option, peer, shapes=DECODING_SHAPES):
+    cases = [Case(function, shape, data=data, option=option) for data in ("real", "flat") for shape in shapes]
+    return Suite(cases, peers=(peer,), ours=BOTH_INTERFACES)
+
+
 SUITES = {
+    "top-p": _decoding_suite("sample", "top-p", "transformers"),
+    "top-k": _decoding_suite("sample", "top-k with top-p", "PyTorch"),
+    "filter_logits": _decoding_suite("filter_logits", "top-p", "transformers", [(1, 32003), (7, 100277)]),
+    "token_stats": _decoding_suite("token_stats", "top 5", "PyTorch"),
+    "awkward-sampling": Suite(
+        [
+            Case("sample", (1, length), data=data, option=option)
+            for option in ("top-p", "top-k with top-p")
+            for data in ("all ties", "rising", "halving")
+            for length in (25600, 256000)
+        ],
+        peers=("usual",),
+    ),
     "cross_entropy": _cross_entropy_suite(backward=False),
     "cross_entropy-backward": _cross_entropy_suite(backward=True),
     "distillation": Suite(

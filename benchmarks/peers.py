@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from benchmarks import loss_peers
+from benchmarks import decoding_peers, loss_peers
 from tests.reference import as_tensor
 
 
@@ -147,7 +147,7 @@ def onnx_runtime(case, x, options):
 def floor(case, x, options):
     """Copying the same bytes, or reading them for a reduction, on the same threads."""
     tensor = as_tensor(x)
-    if case.function == "logsumexp" or ("other" in options and not case.backward):
+    if case.function in ("logsumexp", "sample", "token_stats") or ("other" in options and not case.backward):
         return tensor.sum
     return x.copy if x.nbytes < 1 << 18 else lambda: as_tensor(np.empty_like(x)).copy_(tensor)
 
@@ -167,4 +167,5 @@ PEERS = {
 
 def job(name, case, x, options):
     """If the function has an attribute `before`, that runs ahead of each call, off the clock."""
-    return (loss_peers.PEERS if "other" in options and name != "floor" else PEERS)[name](case, x, options)
+    family = loss_peers.PEERS if "other" in options else decoding_peers.PEERS if case.decodes else PEERS
+    return (PEERS if name == "floor" else family)[name](case, x, options)

@@ -44,6 +44,8 @@ def _error(case, x, options, result):
     """The worst error in ULP, over the first rows of a large batch."""
     if case.backward or options.keys() & {"grad_output", "factors"}:
         return None  # gradients cancel, so they have no bound in ULP
+    if case.decodes:
+        return None
     if "other" in options:
         return _loss_error(case, x, options, result)
     result = np.asarray(result.double() if hasattr(result, "double") else result).astype(x.dtype)

@@ -1,5 +1,6 @@
 """Looks at tensors as plain memory."""
 
+import functools
 import types
 from typing import Any
 
@@ -27,11 +28,15 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.is_cpu and not tensor.is_nested and address_of(tensor) != 0
 
 
-def describe(name: str, shape: Any, strides: Any, dtype: torch.dtype) -> layouts.Array:
+@functools.cache
+def _numpy_type(name: str, dtype: torch.dtype) -> np.dtype:
     shapes.check_real(name, dtype_name(dtype))
-    return layouts.Array(
-        name, tuple(shape), tuple(each * dtype.itemsize for each in strides), np.dtype(dtype_name(dtype))
-    )
+    return np.dtype(dtype_name(dtype))
+
+
+def describe(name: str, shape: Any, strides: Any, dtype: torch.dtype) -> layouts.Array:
+    size = dtype.itemsize
+    return layouts.Array(name, tuple(shape), tuple([each * size for each in strides]), _numpy_type(name, dtype))
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:

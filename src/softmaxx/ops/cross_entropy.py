@@ -187,7 +187,9 @@ def _arguments(
 
 def explain_nan(loss: Any, logits: Any, others: dict[str, Any], axis: int) -> None:
     """A bad label makes its row NaN, so labels need a look only then, or if the loss cannot be seen."""
-    if loss is None or math.isnan(loss.min(initial=0) if isinstance(loss, np.ndarray) else loss):
+    if isinstance(loss, np.ndarray):
+        loss = sum(loss.ravel().tolist()) if loss.size < 32 else loss.min()  # NumPy is slow to start
+    if loss is None or math.isnan(loss):
         _check_labels(logits, others, axis)
 
 
