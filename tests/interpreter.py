@@ -13,8 +13,9 @@ from reference import BFLOAT16, widen
 from triton.runtime import interpreter
 
 from softmaxx.frameworks import torch_cpu, torch_gpu
+from softmaxx.gpu import calls
 
-CHIP = 2, 227 << 10  # so few multiprocessors that small batches fill the chip, and lone rows still split
+CHIP = 1, 227 << 10  # so few multiprocessors that small batches fill the chip, and lone rows still split
 _cast, _call_slowly = interpreter.InterpreterBuilder.cast_impl, interpreter.InterpretedFunction.__call__
 
 
@@ -49,6 +50,7 @@ def as_a_gpu(monkeypatch):
     for name, method in {"create_fma": _fma, "create_exp2": _exp2, "cast_impl": _cast_to_nearest}.items():
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
+    monkeypatch.setattr(calls, "BYTES_PER_WARP", 1 << 17)  # taller tiles, since each program takes milliseconds
     monkeypatch.setattr(torch_gpu, "chip", lambda device: CHIP)
     monkeypatch.setattr(torch_cpu, "scan", lambda call, values: None)
     torch_cpu.SHORTCUTS.clear()

@@ -156,6 +156,16 @@ def test_a_changing_loss_scale_gives_the_same_bits_as_a_steady_one():
         assert torch.equal(gradient, expected)
 
 
+def test_only_one_gradient_is_made_ahead_of_time():
+    x = inputs()[0]
+    for _ in range(3):
+        losses = [smx.cross_entropy(x, LABELS) for _ in range(4)]
+        ahead = [loss.grad_fn.ready is not None for loss in losses]
+        (gradient,) = torch.autograd.grad(sum(losses), x)
+        assert_close(gradient, 4 * smx.cross_entropy_and_grad(x.detach(), LABELS)[1])
+    assert ahead == [True, False, False, False]
+
+
 def test_backward_twice_and_after_a_change():
     x = inputs()[0]
     for _ in range(3):

@@ -150,6 +150,26 @@ def test_the_log_probability_has_the_gradient_of_the_token_that_was_drawn():
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (log_probs, expected)))
 
 
+@pytest.mark.parametrize(("name", "bad"), [("top_k", -1), ("top_k", 1.5), ("top_p", -1.0), ("min_p", 2.0)])
+def test_a_bad_option_that_cannot_raise_spoils_its_row(name, bad):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, value: softmaxx.sample(x, **{name: value}), fullgraph=True, backend="aot_eager")
+    assert compiled(torch.tensor([[0.0, 50.0]] * 2), torch.tensor([1, bad])).tolist() == [1, -1]
+
+
+def test_the_gradient_keeps_what_min_p_kept():
+    x = torch.tensor([4.0, 3.0]).log().requires_grad_()
+    result = softmaxx.filter_logits(x, min_p=0.75)
+    assert torch.equal(torch.autograd.grad(result, x, torch.ones(2))[0] == 1, result > -inf)
+
+
+def test_the_ends_of_the_range():
+    assert softmaxx.sample([-inf, inf], temperature=1e308, min_p=0.1) == 1
+    assert_array_equal(softmaxx.filter_logits([1e308, -1.7e308], temperature=1e308, min_p=0.1), [1, -inf])
+    _, log_probs = softmaxx.sample([1e308, -1e308], temperature=1e308, num_samples=99, return_log_prob=True, rng=0)
+    assert_allclose(np.unique(log_probs), reference.log_softmax(np.array([-1.0, 1.0])).astype(float), rtol=1e-14)
+
+
 def test_logits_processors():
     scores = torch.tensor(logits((3, 200), spread=1))
     assert torch.equal(softmaxx.LogitsFilter(top_p=0.5)(None, scores), softmaxx.filter_logits(scores, top_p=0.5))

@@ -23,8 +23,10 @@ class LogitsFilter:
 class LogitsSampler(LogitsFilter):
     """Draws with `sample` too, and leaves `generate` only that token, so it should run with `do_sample=False`."""
 
-    def __init__(self, *, rng: Any = None, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self, *, temperature: Any = 1.0, top_k: Any = None, top_p: Any = None, min_p: Any = None, rng: Any = None
+    ) -> None:
+        super().__init__(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
         self.rng = generator(rng) if hasattr(rng, "__index__") else rng  # a seed would give every step the same draw
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:

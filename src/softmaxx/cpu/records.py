@@ -11,6 +11,7 @@ KERNEL_TABLES = 4  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
 BAND_ACROSS = 3 * RUN  # columns that a sweep across a wide tile streams at once
 MAX_OPERANDS = 16
+TOP_P_SLACK = 1 - 2.0**-50  # 0.07 * 100 is just over 7, yet 7 of 100 equal entries reach 0.07
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair

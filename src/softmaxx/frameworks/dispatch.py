@@ -13,10 +13,11 @@ _known: dict[type, str] = {}
 
 def _module_name(kind: type) -> str:
     if kind not in _known:
-        owners = (
-            each for each, name in _ARRAY_CLASSES.items() if issubclass(kind, getattr(sys.modules.get(each), name, ()))
-        )
-        _known[kind] = importlib.import_module(f"softmaxx.frameworks.{next(owners, 'numpy')}").__name__
+        owner = "numpy"
+        for package, name in _ARRAY_CLASSES.items():
+            if issubclass(kind, getattr(sys.modules.get(package), name, ())):
+                owner = package
+        _known[kind] = importlib.import_module(f"softmaxx.frameworks.{owner}").__name__
     return _known[kind]
 
 

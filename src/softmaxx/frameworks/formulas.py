@@ -27,10 +27,10 @@ class Rows:
         return per_row
 
     def take(self, values: Any, indices: Any) -> Any:
-        """Along the last axis, as are the next two. Frameworks spell these differently."""
+        """Along the last axis, as is `search`. Frameworks spell these differently."""
         raise NotImplementedError
 
-    def cumulative_sum(self, values: Any) -> Any:
+    def widen(self, values: Any) -> Any:
         """In the widest float there is."""
         raise NotImplementedError
 

@@ -50,9 +50,8 @@ def result_strides(geometry: Geometry, result: Result, x_strides: Shape, keepdim
     padded = (0,) * len(shape) if result.extent == "lists" else padded
     for axis in sorted(reversed(range(len(shape))), key=lambda i: rows.nearness(padded[i])):
         strides[axis], step = step, step * shape[axis]
-    return tuple(
-        each for i, each in enumerate(strides) if keepdims or result.extent != "rows" or i not in geometry.axes
-    )
+    dropped = geometry.axes if result.extent == "rows" and not keepdims else ()
+    return tuple(each for i, each in enumerate(strides) if i not in dropped)
 
 
 def _spread(array: Array, aligned: Shape) -> Shape:
@@ -65,9 +64,8 @@ def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> calls
     strides = _spread(array, aligned)
     if array.shape == geometry.shape == aligned:  # keeps the strides of lone axes, which tell how it was sliced
         strides = array.strides
-    return calls.Argument(
-        array.name, array.dtype, strides, op.role(array.name) in (Role.PER_ROW, Role.LABELS, Role.LISTS)
-    )
+    per_row = op.role(array.name) in (Role.PER_ROW, Role.LABELS, Role.LISTS)
+    return calls.Argument(array.name, array.dtype, strides, per_row)
 
 
 def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> tuple[Array, calls.Argument]:

@@ -122,21 +122,19 @@ def _matching(op: Op, given: Input, geometry: Geometry) -> Shape:
     return given.shape
 
 
-def _target_choices(geometry: Geometry) -> str:
-    return f"pass integer labels in shape {geometry.batch_shape}, or float probabilities in shape {geometry.shape}"
-
-
 def _probabilities(op: Op, given: Input, geometry: Geometry) -> Shape:
     if given.shape != geometry.shape or given.dtype not in FLOATS:
-        raise ValueError(f"{given.name} has shape {given.shape} and dtype {given.dtype}; {_target_choices(geometry)}")
+        mend = f"pass integer labels in shape {geometry.batch_shape}, or float probabilities in shape {geometry.shape}"
+        raise ValueError(f"{given.name} has shape {given.shape} and dtype {given.dtype}; {mend}")
     return given.shape
 
 
 def _labels(op: Op, given: Input, geometry: Geometry) -> Shape:
+    mend = f"pass integer labels in shape {geometry.batch_shape}"
     if given.shape != geometry.batch_shape:
-        raise ValueError(f"{given.name} has shape {given.shape}; {_target_choices(geometry)}")
+        raise ValueError(f"{given.name} has shape {given.shape}; {mend}")
     if given.dtype in FLOATS and 0 not in given.shape:
-        raise TypeError(f"{given.name} has dtype {given.dtype}; {_target_choices(geometry)}")
+        raise TypeError(f"{given.name} has dtype {given.dtype}; {mend}")
     return geometry.row_shape
 
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,10 +27,8 @@ def has_derivatives(call: Call, needs: Sequence[bool]) -> bool:
 def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...], tuple[int, ...]]:
     """Whether kernels will do; the names of what to save; and their places among the inputs and the results."""
     op, uses_kernels = call.op, has_derivatives(call, needs)
-    names, indices = (
-        (*call.names, *(each.name for each in op.returned)),
-        (each.name for each in op.returned if each.is_index),
-    )
+    names = (*call.names, *(each.name for each in op.returned))
+    indices = [each.name for each in op.returned if each.is_index]
     kept = tuple(name for name in names if name in op.saves) if uses_kernels and op.saves else (*call.names, *indices)
     return uses_kernels, kept, tuple(map(names.index, kept))
 
@@ -80,15 +79,20 @@ def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_bac
     return [found[derivatives[name]] if name in wanted else None for name in call.names]
 
 
+def _nothing() -> None:
+    """A weak reference that is already dead."""
+
+
 class Forecast:
     """The gradient that a total will get from upstream: 1, say, or a loss scale, or 1 / accumulation steps.
 
     While it stays the same, the forward pass makes x's gradient too, which saves a pass over x. The bits are the
-    same either way.
+    same either way. Only one such gradient waits at a time, or a sum of many losses would hold twice the memory.
     """
 
     def __init__(self) -> None:
         self.upstream, self.is_steady = 1.0, True
+        self.waiting: Callable[[], Any] = _nothing  # a weak reference to the gradient that was made last
 
     def observe(self, upstream: float) -> None:
         self.upstream, self.is_steady = upstream, upstream == self.upstream
@@ -107,9 +111,10 @@ class WithKernels(torch.autograd.Function):
         # Checking a forecast would wait for a GPU. Hooks, as in checkpointing, mean that memory is short.
         can_forecast = call.op.with_gradient and kernels is torch_cpu and not any(needs[1:]) and not _saving_hooks(True)
         ctx.forecast = _forecasts[call.op] if can_forecast else None
-        if can_forecast and ctx.forecast.is_steady:
+        if can_forecast and ctx.forecast.is_steady and ctx.forecast.waiting() is None:
             ctx.expected = ctx.forecast.upstream
             ctx.ready, total = torch_cpu.launch_with_gradient(ctx.expected, *scanned)
+            ctx.forecast.waiting = weakref.ref(ctx.ready)
             results: tuple[Tensor, ...] = (total,)
         else:
             ctx.ready, results = None, kernels.launch(*scanned)
@@ -121,7 +126,7 @@ class WithKernels(torch.autograd.Function):
         if ctx.forecast and not (torch.is_grad_enabled() or is_watched()) and is_plain(upstream[0]):
             ctx.forecast.observe(scale := upstream[0].item())
             if ctx.ready is not None and scale == ctx.expected:
-                ready, ctx.ready = ctx.ready, None
+                ready, ctx.ready, ctx.forecast.waiting = ctx.ready, None, _nothing
                 _ = ctx.saved_tensors  # raises, as autograd always does, if an input has changed or been freed
                 return None, ready, *[None] * (len(ctx.needs_input_grad) - 2)
         ctx.ready = None

@@ -38,8 +38,8 @@ class TensorRows(Rows):
     def take(self, values: Tensor, indices: Tensor) -> Tensor:
         return values.gather(-1, indices)
 
-    def cumulative_sum(self, values: Tensor) -> Tensor:
-        return values.cumsum(-1, dtype=torch.float64)
+    def widen(self, values: Tensor) -> Tensor:
+        return values.double()
 
     def search(self, rising: Tensor, targets: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), targets.contiguous(), right=True)

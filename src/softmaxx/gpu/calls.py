@@ -116,9 +116,8 @@ def bind(kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[
         each for each in arguments if each.name in ("out", "logsumexp", "losses", "loss") and not each.is_scratch
     ]
     is_rough = kernel.options == "approx" or all(result.dtype.itemsize == 2 for result in results)
-    is_long = (
-        division.width > (8 if layout.direction == "across" else 256) or division.chunks_per_part * division.parts > 1
-    )
+    has_many_chunks = division.chunks_per_part * division.parts > 1
+    is_long = has_many_chunks or division.width > (8 if layout.direction == "across" else 256)
     setup = Setup(
         dtype=getattr(tl, compute.name),
         wide=tl.float64 if is_long else getattr(tl, compute.name),

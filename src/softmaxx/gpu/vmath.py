@@ -45,9 +45,8 @@ def tempering_of(temperature: Block, dtype: tl.constexpr) -> Tempering:
     moderate = tl.where(moderate < 2.0**-120, 2.0**-120, tl.where(moderate > 2.0**120, 2.0**120, moderate))
     inverse = 1.0 / moderate
     rate = (inverse * _LOG2_E).to(dtype)
-    rate_low = (
-        tl.fma(-rate.to(tl.float64), moderate, tl.full(rate.shape, _LOG2_E, tl.float64)) + _LOG2_E_LOW
-    ) * inverse
+    shortfall = tl.fma(-rate.to(tl.float64), moderate, tl.full(rate.shape, _LOG2_E, tl.float64))
+    rate_low = (shortfall + _LOG2_E_LOW) * inverse
     return Tempering(inner.to(dtype), outer.to(dtype), inverse.to(dtype), rate, rate_low.to(dtype))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ from softmaxx.frameworks import Axis
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.frameworks.shapes import FLOATS
-
-LARGEST = sys.float_info.max
 
 
 def integer(name: str, value: Any, wanted: str = "an integer") -> int:
@@ -64,27 +62,31 @@ def vocabulary(logits: Any) -> Any:
     return logits
 
 
-def in_range(name: str, value: Any, x: Any, least: float, most: float, mend: str, is_whole: bool = False) -> Any:
+def in_range(name: str, value: Any, x: Any, allows: Callable[[Any], Any], mend: str) -> Any:
     """A float, or an array to go with x. Where its values cannot be looked at, a bad one becomes NaN."""
-    if type(value) is int or type(value) is float:
-        if not least <= value <= most or (is_whole and value % 1):
+    if type(value) is float or (type(value) is int and abs(value) < 2**63):
+        if not allows(value):
             raise ValueError(f"{name} holds {value}; {mend}")
         return float(value)
     value = framework_of(type(x)).to_array(name, value)
     framework = framework_of(type(value))
     values = framework.peek(value)
     if values is None:
-        is_valid = (value > 0 if least else value >= 0) & (value < math.inf if most == LARGEST else value <= most)
-        return framework.xp.where(is_valid, value, math.nan)
+        return framework.xp.where(allows(value), value, math.nan)
     values = real_array(name, values).astype(np.float64)
     values = values if type(values) is np.ndarray else np.ma.filled(values, np.nan)
-    is_valid = (values >= least) & (values <= most) & (values == np.floor(values) if is_whole else True)
+    with np.errstate(invalid="ignore"):
+        is_valid = allows(values)
     if not is_valid.all():
         raise ValueError(f"{name} holds {values[~is_valid].flat[0]}; {mend}")
     return float(values) if isinstance(value, np.ndarray) and not value.ndim else value
 
 
+def _is_positive(value: Any) -> Any:
+    return (value > 0) & (value < math.inf)
+
+
 def temperature(value: Any, x: Any) -> dict[str, Any]:
     """The temperature as an input of an op on x, or nothing if it is 1."""
-    value = in_range("temperature", value, x, 5e-324, LARGEST, "it must be finite and above 0")
+    value = in_range("temperature", value, x, _is_positive, "it must be finite and above 0")
     return {} if type(value) is float and value == 1 else {"temperature": value}

@@ -205,5 +205,5 @@ def _check_labels(logits: Any, others: dict[str, Any], axis: int) -> None:
     is_bad = ((values < 0) | (values >= classes)) & (values != ignored)
     if is_bad.any():
         index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
-        mend = f"labels for {classes} classes run from 0 to {classes - 1}, or are ignore_index, {ignored}"
+        mend = f"labels for {classes} classes run from 0 to {classes - 1}, and {ignored} leaves a row out"
         raise ValueError(f"target is {labels[index]} at index {index}; {mend}")

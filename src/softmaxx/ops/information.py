@@ -90,9 +90,8 @@ def entropy_from_logits_and_grad(
     logits: Any, axis: Axis = -1, *, temperature: Any = 1.0, where: Any = None, grad_scale: Any = 1.0
 ) -> tuple[Any, Any]:
     """Each row's entropy, and its gradient times `grad_scale`, which is a scalar or one per row."""
-    grad, entropy = _run(
-        ENTROPY.grad_and_value, logits, scaled(_options(logits, temperature, where=where), grad_scale), axis
-    )
+    others = scaled(_options(logits, temperature, where=where), grad_scale)
+    grad, entropy = _run(ENTROPY.grad_and_value, logits, others, axis)
     return entropy, grad
 
 

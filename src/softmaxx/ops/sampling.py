@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.cpu.calls import Kernel
+from softmaxx.cpu.records import TOP_P_SLACK
 from softmaxx.frameworks import OUT, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
@@ -35,11 +36,12 @@ def _filter(
     is_faulty = ~(rows.sum(p) > 0) | (top != top) | (top_k != top_k)
     if top_p is not None:
         ranked = rows.take(p, order)
-        reached = rows.cumulative_sum(ranked)
-        count = 1 + rows.sum(reached < top_p * reached[..., -1:] * (1 - 2.0**-50))
+        reached = xp.cumsum(rows.widen(ranked), -1)
+        count = 1 + rows.sum(reached < top_p * reached[..., -1:] * TOP_P_SLACK)
         logits, is_faulty = xp.where((ranks < count) | (top_p == 1), logits, -math.inf), is_faulty | (top_p != top_p)
     if min_p is not None:
-        logits, is_faulty = xp.where(p >= min_p * rows.max(p), logits, -math.inf), is_faulty | (min_p != min_p)
+        floor = rows.widen(top) + temperature * xp.log(rows.widen(xp.ones_like(top)) * min_p)
+        logits, is_faulty = xp.where(logits < floor, -math.inf, logits), is_faulty | (min_p != min_p)
     return xp.where(is_faulty, math.nan, logits), temperature, is_faulty
 
 
@@ -54,7 +56,7 @@ def _sample(gives_logs: bool, rows: Rows, x: Any, uniforms: Any, draws: Any, ids
     xp, (logits, temperature, is_faulty) = rows.xp, _filter(rows, x, **options)
     found = distribution(rows, logits, temperature)
     if ids is None:
-        reached = rows.cumulative_sum(found.p)
+        reached = xp.cumsum(rows.widen(found.p), -1)
         ids = rows.search(reached, uniforms * reached[..., -1:])
         # A device may add in any order, so that the sum can seem to rise at an entry of probability 0.
         ids = xp.where(rows.take(found.p, xp.clip(ids, 0, x.shape[-1] - 1)) > 0, ids, xp.argmax(found.p, -1)[..., None])
@@ -74,11 +76,11 @@ _FILTER = _op("filter_logits", _filter_logits, OUT)
 _SAMPLE = _op("sample", functools.partial(_sample, False), _IDS)
 _SAMPLE_WITH_LOGS = _op("sample_with_logs", functools.partial(_sample, True), _IDS, _LOG_PROBS)
 
-_RANGES = {  # the value that means off, the most that is allowed, and what to ask for
-    "temperature": (1, checks.LARGEST, "it must be finite and 0 or more"),
-    "top_k": (0, checks.LARGEST, "pass a whole number, or 0 to keep all"),
-    "top_p": (1, 1, "pass a number from 0 to 1"),
-    "min_p": (0, 1, "pass a number from 0 to 1"),
+_RANGES = {  # the value that means off, a test of any value, and what to ask for
+    "temperature": (1, lambda value: (value >= 0) & (value < math.inf), "it must be finite and 0 or more"),
+    "top_k": (0, lambda value: (value >= 0) & (value % 1 == 0), "pass a whole number, or 0 to keep all"),
+    "top_p": (1, lambda value: (value >= 0) & (value <= 1), "pass a number from 0 to 1"),
+    "min_p": (0, lambda value: (value >= 0) & (value <= 1), "pass a number from 0 to 1"),
 }
 
 
@@ -108,10 +110,8 @@ def sample(
         ValueError: If a row has NaN or nothing to draw.
     """
     logits, others = _arguments(logits, where, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    framework, draws = (
-        framework_of(type(logits)),
-        1 if num_samples is None else checks.integer("num_samples", num_samples),
-    )
+    framework = framework_of(type(logits))
+    draws = 1 if num_samples is None else checks.integer("num_samples", num_samples)
     if draws < 1:
         raise ValueError(f"num_samples is {draws}; pass 1 or more, or None")
     others["uniforms"], others["draws"] = framework.uniforms(logits, (*logits.shape[:-1], draws), rng), float(draws)
@@ -154,9 +154,9 @@ def _arguments(logits: Any, where: Any, **options: Any) -> tuple[Any, dict[str, 
     logits = checks.vocabulary(logits)
     others = {} if where is None else {"where": where}
     for name, value in options.items():
-        off, most, mend = _RANGES[name]
+        off, allows, mend = _RANGES[name]
         if value is not None:
-            value = checks.in_range(name, value, logits, 0, most, mend, is_whole=name == "top_k")
+            value = checks.in_range(name, value, logits, allows, mend)
             if type(value) is not float or value != off:
                 others[name] = value
     return logits, others

@@ -25,10 +25,8 @@ class TokenStats(NamedTuple):
 
 def _formula(rows: Rows, x: Any, temperature: Any = 1.0, **given: Any) -> list[Any]:
     xp, found = rows.xp, distribution(rows, x, temperature)
-    logs, results = (
-        xp.where(found.is_impossible, -math.inf, found.log_p),
-        [rows.sum(found.p * -found.log_p), found.logsumexp],
-    )
+    logs = xp.where(found.is_impossible, -math.inf, found.log_p)
+    results = [rows.sum(found.p * -found.log_p), found.logsumexp]
     if "target" in given:
         target = given["target"]
         is_class = (target >= 0) & (target < x.shape[-1])
@@ -68,7 +66,7 @@ _OPS = {
 }
 
 
-def token_stats(logits: Any, target: Any = None, *, top_k: int = 0, temperature: Any = 1.0) -> TokenStats:
+def token_stats(logits: Any, target: Any = None, *, top_k: int | None = 0, temperature: Any = 1.0) -> TokenStats:
     """Statistics of softmax(logits / temperature) over the last axis, with nothing of the logits' size allocated.
 
     Half-type logits give float32. All but the ids are differentiable.
@@ -78,7 +76,7 @@ def token_stats(logits: Any, target: Any = None, *, top_k: int = 0, temperature:
         top_k: How many of the most likely entries to list. Among equals, the lowest index comes first.
         temperature: Finite and above 0. A scalar, or one per row.
     """
-    logits, top_k = checks.vocabulary(logits), checks.integer("top_k", top_k)
+    logits, top_k = checks.vocabulary(logits), 0 if top_k is None else checks.integer("top_k", top_k)
     if not 0 <= top_k <= logits.shape[-1]:
         raise ValueError(f"top_k is {top_k}; pass a count from 0 to the {logits.shape[-1]} entries of a row")
     framework, others = framework_of(type(logits)), checks.temperature(temperature, logits)

@@ -1,5 +1,6 @@
 """Converts between the types that arrays hold and those that kernels compute in."""
 
+import ml_dtypes
 import numpy as np
 
 from softmaxx.cpu.codegen.simd import BOOL, F32, Value, emit, intrinsic, minimum, where
@@ -10,6 +11,10 @@ _U16, _U32, _F16 = (np.dtype(name) for name in ("uint16", "uint32", "float16"))
 def storage(dtype: str) -> np.dtype:
     """The type to load an element as."""
     return _U16 if dtype.endswith("bfloat16") else np.dtype(f"u{np.dtype(dtype).itemsize}")
+
+
+def largest(dtype: str) -> float:
+    return float(ml_dtypes.finfo(ml_dtypes.bfloat16 if dtype.endswith("bfloat16") else dtype).max)
 
 
 def decode(stored: Value, dtype: str) -> Value:

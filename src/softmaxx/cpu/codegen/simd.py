@@ -203,9 +203,8 @@ def where(condition: Value, chosen: Value | float, otherwise: Value | float) -> 
     yes, no = _alike(chosen, otherwise)
     lanes = max(condition.lanes, yes.lanes)
     yes, no = yes.broadcast(lanes), no.broadcast(lanes)
-    return yes.holding(
-        emit.builder.select((condition.broadcast(lanes) if condition.lanes else condition).ir, yes.ir, no.ir)
-    )
+    condition = condition.broadcast(lanes) if condition.lanes else condition
+    return yes.holding(emit.builder.select(condition.ir, yes.ir, no.ir))
 
 
 def maximum(first: Value | float, second: Value | float) -> Value:

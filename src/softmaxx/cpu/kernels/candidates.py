@@ -47,9 +47,8 @@ class Row:
         return memory.first_lanes(self.work.lanes if count is None else count, self.work.lanes)
 
     def logits(self, column: Int, count: Int = None) -> Value:
-        return where(
-            self.exists(count), read_logits(self.views, self.spot(column, count), self.work.dtype)[0], -math.inf
-        )
+        (logits,) = read_logits(self.views, self.spot(column, count), self.work.dtype)
+        return where(self.exists(count), logits, -math.inf)
 
     def entry(self, column: Int, count: Int = None) -> Entry:
         """A NaN ranks as +inf."""
@@ -112,9 +111,8 @@ def _group_maxima(row: Row, spare: Entries, wanted: Value) -> tuple[Entries, Val
         maxima, top = state
         stop = minimum(start + stretch, row.length)
         largest = row.fold_runs(work.full(-math.inf), lambda now, run: maximum(_largest(run), now), start, stop)
-        return maxima.plus(Entry(largest, None, None), row.exists(minimum(stop - start, work.lanes))), maximum(
-            largest, top
-        )
+        exists = row.exists(minimum(stop - start, work.lanes))
+        return maxima.plus(Entry(largest, None, None), exists), maximum(largest, top)
 
     nothing = Entries(spare.logits, None, None, simd.constant(0)), work.full(-math.inf)
     maxima, top = loops.fold(0, row.length, stretch, nothing, add)
@@ -141,8 +139,7 @@ def best(row: Row, room: Entries, spare: Entries, wanted: Value) -> tuple[Entrie
         cut = cut_at(state[0], spare, wanted.to(F64))
         return state[0].within(cut), cut
 
-    entries = row.fold_runs(
-        Entries(room.logits, room.indices, None, simd.constant(0)), collect, simd.constant(0), row.length
-    )
+    nothing = Entries(room.logits, room.indices, None, simd.constant(0))
+    entries = row.fold_runs(nothing, collect, simd.constant(0), row.length)
     cut = Cut(floor.logit, row.length.to(top.bits.dtype))
     return *loops.only_if(wanted < entries.count, (entries, cut), narrow), top

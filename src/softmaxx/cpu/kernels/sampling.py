@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.codegen import loops, simd
+from softmaxx.cpu.codegen import elements, loops, simd
 from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, maximum, minimum, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.candidates import Row, best, room_for_a_row
@@ -20,10 +20,9 @@ from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.selection import Array, Cut, Entries, Entry, cut_at
 from softmaxx.cpu.kernels.sweeps import merge_lanes
 from softmaxx.cpu.kernels.tiles import Spot, Work
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.records import TOP_P_SLACK, Variant
 
 BLOCK = 64  # entries to a step of the cumulative sum
-_SLACK = 1 - 2.0**-50  # 0.07 * 100 is just over 7
 
 
 def _tolerance(work: Work) -> float:
@@ -48,7 +47,8 @@ def _weighed(row: Row, entries: Entries, weights: Array, top: Value, temperature
 def _min_p_cut(row: Row, top: Value, temperature: Value) -> Cut:
     min_p = row.option("min_p", 0.0)
     log = vmath.log(maximum(min_p, 2.0**-1022), min_p.full(0), 2.0**-55)
-    floor = where(min_p > 0.0, top.to(F64) + temperature * log, -math.inf)
+    floor = (top.to(F64) * 0.5 + temperature * (log * 0.5)) * 2.0  # in halves, which do not overflow on the way
+    floor = where(min_p > 0.0, minimum(floor, top.to(F64)), -math.inf)
     rounded, kind = floor.to(top.dtype), top.bits.dtype
     return Cut(rounded, where(rounded.to(F64) >= floor, row.length, -1).to(kind))
 
@@ -100,7 +100,8 @@ def _draw(row: Row, entries: Entries, sums: Array, top: Value, temperature: Valu
         assert entry.index is not None
         row.list("ids", I64)[number] = where(is_faulty, -1, entry.index.to(I64))
         if log_sum is not None:
-            log_prob = distance(entry.logit.to(F64), top.to(F64), None) / temperature - log_sum
+            half = where(abs(top) > 1.0, 0.5, temperature.full(1.0))  # or a difference could overflow
+            log_prob = distance(entry.logit.to(F64) * half, top.to(F64) * half, None) / temperature / half - log_sum
             kind = np.dtype(row.views["log_probs"].operand.dtype)
             row.list("log_probs", kind)[number] = where(is_faulty, math.nan, log_prob).to(kind)
 
@@ -109,9 +110,11 @@ def _draw(row: Row, entries: Entries, sums: Array, top: Value, temperature: Valu
 
 def _write(row: Row, cuts: list[Cut], top: Value, temperature: Value, is_faulty: Value) -> None:
     work, out = row.work, row.views["out"]
-    largest = 3.38e38 if "bfloat16" in out.operand.dtype else float(np.finfo(out.operand.dtype).max)
+    largest = elements.largest(out.operand.dtype)
     overflows = (abs(top.to(F64)) > largest * temperature) & (abs(top) < math.inf)  # a shift keeps the distribution
     origin, dropped = where(overflows, top, 0.0).to(F64), where(is_faulty, math.nan, top.full(-math.inf))
+
+    inverse = minimum(1.0 / temperature, 1e300)
 
     def write(_: None, column: Int, count: Int) -> None:
         entry = row.entry(column, count)
@@ -122,7 +125,6 @@ def _write(row: Row, cuts: list[Cut], top: Value, temperature: Value, is_faulty:
             logits = (shifted / temperature if work.dtype == F64 else shifted * inverse).to(work.dtype)
         out.store(row.spot(column, count), where(is_kept, logits, dropped))
 
-    inverse = minimum(1.0 / temperature, 1e300)
     row.fold(None, write)
 
 
@@ -138,25 +140,25 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
     temperature = where(is_greedy, 1.0, temperature)
     assert room.weights is not None
     entries, total = _weighed(row, entries, room.weights, top, temperature)
-    has_no_limit = loops.only_if(
-        top == math.inf, top == math.inf, lambda _: (total > 1.5 * 2.0 ** headroom(work)) | row.has_nan()
-    )
-    is_faulty, cuts = has_no_limit | ~(total > 0.0), [cut]
+    has_several_tops = total > 1.5 * 2.0 ** headroom(work)  # a +inf weighs 2**headroom, and any other entry 0
+    has_no_limit = loops.only_if(top == math.inf, simd.as_value(False), lambda _: has_several_tops | row.has_nan())
+    options = top_k + row.option("top_p", 1.0) + row.option("min_p", 0.0)  # a bad one comes as NaN
+    is_faulty = has_no_limit | ~(total > 0.0) | (options != options)
     with simd.when(is_faulty):
         _report(work, 1)
 
+    cuts = []
     if work.has("top_p"):
         top_p = row.option("top_p", 1.0)
-        goal = maximum(top_p * total * _SLACK, 2.0**-1022)
-        cuts = [loops.only_if((top_p < 1.0) & ~is_faulty, cut, lambda _: cut_at(entries, spare, goal))]
+        goal = maximum(top_p * total * TOP_P_SLACK, 2.0**-1022)
+        cuts.append(loops.only_if((top_p < 1.0) & ~is_faulty, cut, lambda _: cut_at(entries, spare, goal)))
     if work.has("min_p"):
         cuts.append(_min_p_cut(row, top, temperature))
     if work.has("out"):
-        _write(row, cuts, top, temperature, is_faulty)
-        return
-    for each in cuts[not work.has("top_p") :]:
-        entries = entries.within(each)
-    _draw(row, entries, Array(spare.logits.address, F64), top, temperature, is_faulty)
+        _write(row, [cut, *cuts], top, temperature, is_faulty)
+    else:
+        sums = Array(spare.logits.address, F64)  # the searches are done with that memory
+        _draw(row, functools.reduce(Entries.within, cuts, entries), sums, top, temperature, is_faulty)
 
 
 def exports(variant: Variant) -> dict[str, Any]:

@@ -90,6 +90,11 @@ class Entries:
         loaded: list[Any] = [each and memory.load(each.at(position), each.dtype, lanes) for each in self.arrays]
         return Entry(*loaded)
 
+    def store(self, position: Int, entry: Entry) -> None:
+        for array, values in zip(self.arrays, vars(entry).values(), strict=True):
+            if array is not None:
+                array[position] = values
+
     def plus(self, entry: Entry, is_wanted: Value) -> Entries:
         for array, values in zip(self.arrays, vars(entry).values(), strict=True):
             if array is not None:
@@ -117,6 +122,26 @@ class Entries:
         if self.weights is None:
             return self.fold(simd.constant(0), add, start, stop).to(F64)
         return sum_of(self.fold(Total.zero(self.weights.dtype, self.lanes), add, start, stop))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Span:
+    """The lowest and the highest logit in each lane."""
+
+    low: Value
+    high: Value
+
+    @staticmethod
+    def empty(entries: Entries) -> _Span:
+        infinity = simd.constant(math.inf, entries.logits.dtype, entries.lanes)
+        return _Span(infinity, -infinity)
+
+    def plus(self, entry: Entry, is_in: Value) -> _Span:
+        low, high = minimum(entry.logit, self.low), maximum(entry.logit, self.high)
+        return _Span(where(is_in, low, self.low), where(is_in, high, self.high))
+
+    def ends(self) -> tuple[Value, Value]:
+        return across_lanes(minimum, self.low), across_lanes(maximum, self.high)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,17 +175,15 @@ def _ordered(bits: Value) -> Value:
     return where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
 
 
-def _copy(source: Entries, spare: Entries | None, is_wanted: Callable[[Entry], Value]) -> tuple[Entries, Value, Value]:
-    """The wanted entries, and their lowest and highest logit. With no `spare`, nothing is written."""
+def _copy(source: Entries, spare: Entries, is_wanted: Callable[[Entry], Value]) -> tuple[Entries, Value, Value]:
+    """The wanted entries, and their lowest and highest logit."""
 
     def add(state: Any, entry: Entry, exists: Value) -> Any:
-        (kept, low, high), is_in = state, exists & is_wanted(entry)
-        low, high = where(is_in, minimum(entry.logit, low), low), where(is_in, maximum(entry.logit, high), high)
-        return kept and kept.plus(entry, is_in), low, high
+        is_in = exists & is_wanted(entry)
+        return state[0].plus(entry, is_in), state[1].plus(entry, is_in)
 
-    infinity = simd.constant(math.inf, source.logits.dtype, source.lanes)
-    kept, low, high = source.fold((spare and spare.like(source), infinity, -infinity), add)
-    return kept or source, across_lanes(minimum, low), across_lanes(maximum, high)
+    kept, span = source.fold((spare.like(source), _Span.empty(source)), add)
+    return kept, *span.ends()
 
 
 def cut_at(entries: Entries, spare: Entries, goal: Value) -> Cut:
@@ -168,7 +191,8 @@ def cut_at(entries: Entries, spare: Entries, goal: Value) -> Cut:
 
     Each step keeps one side of a pivot, and there are at most twice as many steps as a logit has bits.
     """
-    start = _Search(*_copy(entries, None, lambda entry: as_value(True)), goal, as_value(False))
+    low, high = entries.fold(_Span.empty(entries), _Span.plus).ends()
+    start = _Search(entries, low, high, goal, as_value(False))
     found = loops.repeat(start, lambda search: search.low < search.high, lambda search: search.narrowed(spare))
     ties = found.entries
     if ties.indices is None:
@@ -187,11 +211,7 @@ def best_first(entries: Entries, spare: Entries) -> Entries:
         def take(heads: Any, position: Value) -> Any:
             left, right = heads
             takes_right = (left == middle) | ((right < stop) & (source.logits[right] > source.logits[left]))
-            for array, value in zip(
-                target.arrays, vars(source.load(where(takes_right, right, left))).values(), strict=True
-            ):
-                if array is not None:
-                    array[position] = value
+            target.store(position, source.load(where(takes_right, right, left)))
             return left + (~takes_right).to(I64), right + takes_right.to(I64)
 
         loops.fold(start, stop, 1, (start, middle), take)

@@ -328,6 +328,8 @@ def for_rows(action: Callable[[Work, Int], Any], work: Work) -> None:
 @traced
 def for_all_rows(test: Callable[[Work, Int], Flag], work: Work) -> Flag:
     """The same for an action that reports success: whether it always did."""
-    return loops.fold(
-        0, work.current.rows, work.lanes, simd.as_value(True), lambda passed, row: passed & test(work, row)
-    )
+
+    def test_rows(passed: Value, row: Int) -> Flag:
+        return passed & test(work, row)
+
+    return loops.fold(0, work.current.rows, work.lanes, simd.as_value(True), test_rows)

@@ -29,9 +29,8 @@ def _sum_over_rows(term: RowTerm, work: Work, call: Int) -> Value:
         return loops.fold(0, work.current.rows, work.lanes, total, add_rows)
 
     work.open_tile(call, simd.constant(0))
-    return sum_of(
-        loops.fold(0, work.plan.tiles, work.plan.tiles_per_slab, Total.zero(work.dtype, work.lanes), add_slab)
-    )
+    zero = Total.zero(work.dtype, work.lanes)
+    return sum_of(loops.fold(0, work.plan.tiles, work.plan.tiles_per_slab, zero, add_slab))
 
 
 def _averaged(work: Work, amount: Value) -> Value:

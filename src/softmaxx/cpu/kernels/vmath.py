@@ -123,9 +123,10 @@ class Total:
     def plus_products(self, firsts: Sequence[Value], seconds: Sequence[Value]) -> Total:
         pairs = [(a.to(F64), b.to(F64)) for a, b in zip(firsts, seconds, strict=True)]
         if self.low is None:  # products of float32 are exact
-            return self.plus(
-                functools.reduce(lambda total, pair: fma(pair[0], pair[1], total), pairs[1:], pairs[0][0] * pairs[0][1])
-            )
+            total = pairs[0][0] * pairs[0][1]
+            for a, b in pairs[1:]:
+                total = fma(a, b, total)
+            return self.plus(total)
         return functools.reduce(Total.merge, (Total(a * b, residual(a, b, a * b)) for a, b in pairs), self)
 
     def parts(self) -> tuple[Value, Value]:
