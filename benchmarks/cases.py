@@ -87,6 +87,7 @@ def _labels(x, axis=-1):
 OPTIONS = {
     "top-p": lambda x: {"top_p": 0.9},
     "top-k with top-p": lambda x: {"top_k": 50, "top_p": 0.9},
+    "target": lambda x: {"target": np.arange(len(x))},
     "top 5": lambda x: {"target": np.arange(len(x)), "top_k": 5},
     "labels": lambda x: {"other": _labels(x)},
     "classes on axis 1": lambda x: {"other": _labels(x, 1), "axis": 1},
@@ -202,6 +203,22 @@ SUITES = {
     ),
     "cross_entropy": _cross_entropy_suite(backward=False),
     "cross_entropy-backward": _cross_entropy_suite(backward=True),
+    "other-gradients": Suite(
+        [
+            case
+            for shape in ((333, 3001), (129, 50021))
+            for case in (
+                *(
+                    Case("cross_entropy", shape, option="labels", backward=True, note=note)
+                    for note in ("torch.compile", "torch.func.grad", "vmap of grad", "learned temperature")
+                ),
+                Case("cross_entropy", shape, option="probabilities", backward=True, note="learned target"),
+                Case("token_stats", shape, option="target", backward=True, note="token_stats"),
+            )
+        ],
+        peers=("PyTorch",),
+        ours=TENSORS,
+    ),
     "distillation": Suite(
         [Case("distillation_loss", shape, option="teacher", backward=True) for shape in LOSS_SHAPES],
         peers=("PyTorch",),

@@ -12,7 +12,18 @@ def softmaxx(case, x, options):
 
 
 def softmaxx_on_tensors(case, x, options):
-    return softmaxx(case, as_tensor(x), {name: as_tensor(value) for name, value in options.items()})
+    x = as_tensor(x)
+    return _with_backward(softmaxx(case, x, {name: as_tensor(value) for name, value in options.items()}), case, x)
+
+
+def _with_backward(token_stats, case, x):
+    """Of the log-probabilities and the entropies."""
+    import torch
+
+    if not case.backward:
+        return token_stats
+    x.requires_grad_()
+    return lambda: torch.autograd.grad(sum(each.sum() for each in token_stats()[:2]), x)
 
 
 def usual(case, x, options):
@@ -41,11 +52,11 @@ def pytorch(case, x, options):
 
     def token_stats():
         logs = x.log_softmax(-1)
-        best = logs.topk(options["top_k"])
+        best = logs.topk(options["top_k"]) if "top_k" in options else None
         entropy, logsumexp = -torch.linalg.vecdot(logs.exp(), logs), x[:, 0] - logs[:, 0]
         return logs.gather(-1, target[:, None]), entropy, logsumexp, best
 
-    return sample if case.function == "sample" else token_stats
+    return sample if case.function == "sample" else _with_backward(token_stats, case, x)
 
 
 PEERS = {

@@ -5,6 +5,31 @@ import functools
 from tests.reference import as_tensor
 
 
+def _learning(torch, loss, *inputs):
+    inputs = [each.requires_grad_() for each in inputs]
+    return lambda: torch.autograd.grad(loss(*inputs), inputs)
+
+
+def _learning_temperature(torch, loss_of, x, other):
+    if isinstance(loss_of, functools.partial):  # ours takes it as an argument
+        return _learning(torch, lambda x, t: loss_of(x, other, temperature=t), x, torch.tensor(0.7))
+    return _learning(torch, lambda x, t: loss_of(x / t, other), x, torch.tensor(0.7))
+
+
+def _compiled(torch, loss_of, x, other):
+    torch.compiler.reset()
+    return _learning(torch, functools.partial(torch.compile(lambda x, other: loss_of(x, other)), other=other), x)
+
+
+WAYS = {  # other ways to a gradient, by a case's note
+    "torch.compile": _compiled,
+    "torch.func.grad": lambda torch, loss_of, *inputs: functools.partial(torch.func.grad(loss_of), *inputs),
+    "vmap of grad": lambda torch, loss_of, *inputs: functools.partial(torch.vmap(torch.func.grad(loss_of)), *inputs),
+    "learned temperature": _learning_temperature,
+    "learned target": _learning,
+}
+
+
 def _torch_job(loss_of, case, x, options):
     """`loss_of(logits, other)`, with the gradient if the case asks for it."""
     import torch
@@ -12,6 +37,8 @@ def _torch_job(loss_of, case, x, options):
     x, other = as_tensor(x), as_tensor(options["other"])
     if not case.backward:
         return functools.partial(loss_of, x, other)
+    if case.note in WAYS:
+        return WAYS[case.note](torch, loss_of, x, other)
     x.requires_grad_()
 
     def step():

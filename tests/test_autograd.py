@@ -20,7 +20,11 @@ LABELS, IDS, KEEP = torch.tensor([1, -100, 3]), torch.tensor([2, 0, 2]), torch.t
 # Functions of two 3 x 4 tensors. In those "by" something, a gradient comes from the formula.
 FUNCTIONS = {
     "softmax": lambda x, y: smx.softmax(x, bias=y[0], where=KEEP, temperature=0.7),
-    "softmax by temperature": lambda x, y: smx.softmax(x, temperature=y[:, 0].exp()),
+    "softmax with a temperature": lambda x, y: smx.softmax(x, temperature=y[:, 0].exp()),
+    "log_softmax with a scalar temperature": lambda x, y: smx.log_softmax(x, bias=y, temperature=y[0, 0].exp()),
+    "cross_entropy with a temperature": lambda x, y: smx.cross_entropy(
+        x, LABELS, where=KEEP, temperature=y[:, :1].exp()
+    ),
     "log_softmax": lambda x, y: smx.log_softmax(x + y, 0),
     "logsumexp": lambda x, y: smx.logsumexp(x, 1, bias=y, where=KEEP),
     "logsumexp of all": lambda x, y: smx.logsumexp(x * y, keepdims=True, return_sign=True)[0],
@@ -208,15 +212,15 @@ def test_a_small_model_trains_to_the_same_loss():
 
 
 @pytest.mark.parametrize("learns_temperature", [False, True])
-def test_special_rows_whichever_way_the_gradient_comes(learns_temperature):
+def test_special_rows_whichever_way_the_gradient_comes(place, learns_temperature):
     temperature = torch.tensor(1.0, requires_grad=learns_temperature)
     x = torch.tensor([[0, inf, 1], [inf, inf, 1], [-inf, inf, 1]], requires_grad=True)
-    loss = smx.cross_entropy(x, [0, 0, 0], temperature=temperature, reduction="sum")
+    loss = smx.cross_entropy(place(x), [0, 0, 0], temperature=temperature, reduction="sum")
     assert_close(torch.autograd.grad(loss, x)[0], torch.tensor([[-1, 1, 0], [nan] * 3, [0] * 3]), equal_nan=True)
 
     x, aim = torch.zeros(2, 2, requires_grad=True), torch.tensor([[1, 0], [nan, nan]])
     for loss_of in smx.distillation_loss, smx.cross_entropy:
-        loss = loss_of(x, aim, temperature=temperature, sample_weight=[1, 0])
+        loss = loss_of(place(x), place(aim), temperature=temperature, sample_weight=[1, 0])
         gradients = torch.autograd.grad(loss, [x, temperature][: 1 + learns_temperature])
         assert gradients[0][1].tolist() == [0, 0]
         assert all(each.isfinite().all() for each in gradients)
@@ -229,8 +233,8 @@ def test_empty_rows_have_empty_gradients(place):
 
 def test_saved_tensor_hooks():
     function, expected = (
-        FUNCTIONS["softmax by temperature"],
-        value_and_gradients(FUNCTIONS["softmax by temperature"], *inputs()),
+        FUNCTIONS["cross_entropy by target"],
+        value_and_gradients(FUNCTIONS["cross_entropy by target"], *inputs()),
     )
     with torch.autograd.graph.save_on_cpu():
         assert_close(value_and_gradients(function, *inputs()), expected)

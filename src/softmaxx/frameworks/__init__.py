@@ -36,7 +36,8 @@ class Result(NamedTuple):
 OUT = Result("out", "entries")
 
 # derivative(run, saved, *gradients of the results) gives an input's gradient, before any broadcasting is undone.
-# `run(op, x, others)` applies another op along the same axes, and `saved` holds inputs and results by name.
+# `run(op, x, others)` applies another op along the same axes, and `run.gradient_of(name)` gives another input's
+# gradient. `saved` holds inputs and results by name.
 Derivative = Callable[..., Any]
 
 OPS: dict[str, "Op"] = {}
@@ -56,7 +57,7 @@ class Op:
     results: tuple[Result, ...] = (OUT,)
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # BROADCAST, if not listed
     derivatives: Mapping[str, Derivative] = dataclasses.field(default_factory=dict)
-    saves: tuple[str, ...] | None = None  # what those read; None for all the inputs
+    saves: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)  # what each reads; else the inputs
     with_gradient: "Op | None" = None  # for a total: gives its gradient times "grad_scale", then the total itself
     x_name: str = "x"  # in error messages
     computes_in_float64: bool = False

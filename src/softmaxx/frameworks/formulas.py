@@ -22,6 +22,9 @@ class Rows:
     def max(self, values: Any) -> Any:
         return self.xp.amax(values, axis=self.axes, keepdims=True) if self.axes else values
 
+    def first(self, values: Any) -> Any:
+        return values[tuple(slice(1) if i in self.axes else slice(None) for i in range(values.ndim))]
+
     def spread(self, per_row: Any) -> Any:
         """A number for each row, in a form that broadcasts against the entries."""
         return per_row

@@ -131,7 +131,7 @@ def _probabilities(op: Op, given: Input, geometry: Geometry) -> Shape:
 
 def _labels(op: Op, given: Input, geometry: Geometry) -> Shape:
     mend = f"pass integer labels in shape {geometry.batch_shape}"
-    if given.shape != geometry.batch_shape:
+    if given.shape not in (geometry.batch_shape, geometry.row_shape):
         raise ValueError(f"{given.name} has shape {given.shape}; {mend}")
     if given.dtype in FLOATS and 0 not in given.shape:
         raise TypeError(f"{given.name} has dtype {given.dtype}; {mend}")
@@ -151,9 +151,10 @@ def _per_row(op: Op, given: Input, geometry: Geometry) -> Shape:
 
 def _per_class(op: Op, given: Input, geometry: Geometry) -> Shape:
     wanted = tuple(geometry.shape[i] for i in geometry.axes)
-    if given.shape != wanted:
+    aligned = tuple(size if i in geometry.axes else 1 for i, size in enumerate(geometry.shape))
+    if given.shape not in (wanted, aligned):
         raise ValueError(f"{given.name} has shape {given.shape}; pass one number for each class, in shape {wanted}")
-    return tuple(size if i in geometry.axes else 1 for i, size in enumerate(geometry.shape))
+    return aligned
 
 
 def _lists(op: Op, given: Input, geometry: Geometry) -> Shape:

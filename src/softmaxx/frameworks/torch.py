@@ -22,7 +22,6 @@ from softmaxx.frameworks import (
     torch_autograd,
     torch_calls,
     torch_cpu,
-    torch_gpu,
     torch_groups,
     torch_operator,
 )
@@ -115,8 +114,7 @@ def _is_functionalized() -> bool:
 def _evaluate_watched(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
     is_compiling, is_transformed = is_dynamo_compiling(), _are_functorch_transforms_active()
     is_portable = torch.compiler.is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
-    has_kernel = values[0].is_cpu or torch_gpu.has_kernel(call.op.kernel.program, values[0].device)
-    if is_portable or forward_ad._current_level >= 0 or not has_kernel:
+    if is_portable or forward_ad._current_level >= 0 or not torch_operator.has_kernel(call, values[0]):
         return call.by_formula(*values)
     if is_transformed and not is_compiling and not _is_functionalized():
         return torch_autograd.Transformable.apply(_evaluate, call, *values)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C._autograd import _top_saved_tensors_default_hooks as _saving_hooks
 
-from softmaxx.frameworks import Op, Role, shapes, torch_cpu
+from softmaxx.frameworks import Derivative, Op, Role, shapes, torch_cpu
 from softmaxx.frameworks.torch_calls import Call, is_watched, outline
 from softmaxx.frameworks.torch_memory import is_plain
 
@@ -29,7 +29,8 @@ def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...],
     op, uses_kernels = call.op, has_derivatives(call, needs)
     names = (*call.names, *(each.name for each in op.returned))
     indices = [each.name for each in op.returned if each.is_index]
-    kept = tuple(name for name in names if name in op.saves) if uses_kernels and op.saves else (*call.names, *indices)
+    read = {each for name in itertools.compress(call.names, needs) for each in op.saves.get(name, call.names)}
+    kept = tuple(name for name in names if name in read) if uses_kernels else (*call.names, *indices)
     return uses_kernels, kept, tuple(map(names.index, kept))
 
 
@@ -54,29 +55,44 @@ def _pull_back_transformed(function: Callable[..., Any], inputs: list[Tensor], u
     return torch.func.vjp(function, *inputs)[1](tuple(upstream))
 
 
+class _Derivation:
+    """What an op's derivatives get as `run`."""
+
+    def __init__(self, evaluate: Evaluate, call: Call, saved: dict[str, Any], upstream: Sequence[Tensor]) -> None:
+        self.evaluate, self.call, self.saved, self.upstream = evaluate, call, saved, upstream
+        self.found: dict[Derivative, Tensor] = {}
+
+    def __call__(self, op: Op, x: Tensor, others: dict[str, Any]) -> Tensor:
+        return self.evaluate(Call(op, ("x", *others), self.call.axis, None, True), x, *others.values())[0]
+
+    def gradient_of(self, name: str) -> Tensor:
+        op = self.call.op
+        derivative = op.derivatives[name]
+        if derivative not in self.found:
+            self.found[derivative] = derivative(self, self.saved, *self.upstream)
+        gradient = self.found[derivative]
+        lacks_axes = op.role(name) is Role.PER_ROW and 0 < self.saved[name].ndim < gradient.ndim
+        return gradient.reshape(self.saved[name].shape) if lacks_axes else gradient
+
+
 def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_back: Any = _pull_back) -> list[Any]:
     """Autograd itself sums each over the axes along which its input was broadcast, and converts its type."""
     call, needs, uses_kernels, names, floats = ctx.notes
     kept = zip(names, ctx.saved_tensors, floats, strict=True)
     saved = {name: number if tensor is None else tensor for name, tensor, number in kept}
     wanted = list(itertools.compress(call.names, needs))
-
-    def run(op: Op, x: Tensor, others: dict[str, Any]) -> Tensor:
-        return evaluate(Call(op, ("x", *others), call.axis, None, False), x, *others.values())[0]
+    if uses_kernels:
+        found = map(_Derivation(evaluate, call, saved, upstream).gradient_of, wanted)
+        return [next(found) if each else None for each in needs]
+    is_float = [not result.is_index for result in call.op.returned]
 
     def formula(*varied: Tensor) -> tuple[Tensor, ...]:
         known = saved | dict(zip(wanted, varied, strict=True))
         results = call.by_formula(*[known.pop(name) for name in call.names], **known)
         return tuple(itertools.compress(results, is_float))
 
-    if not uses_kernels:
-        is_float = [not result.is_index for result in call.op.returned]
-        upstream = list(itertools.compress(upstream, is_float))
-        in_order = iter(pull_back(formula, [saved[name] for name in wanted], upstream))
-        return [next(in_order) if each else None for each in needs]
-    derivatives = call.op.derivatives
-    found = {each: each(run, saved, *upstream) for each in set(map(derivatives.get, wanted))}
-    return [found[derivatives[name]] if name in wanted else None for name in call.names]
+    pulled = iter(pull_back(formula, [saved[name] for name in wanted], list(itertools.compress(upstream, is_float))))
+    return [next(pulled) if each else None for each in needs]
 
 
 def _nothing() -> None:
@@ -166,7 +182,7 @@ class Transformable(torch.autograd.Function):
         for i, aligned in enumerate(shapes.align(op, inputs, geometry)):
             role = op.role(call.names[i])
             if role is Role.PER_CLASS:
-                batches[i] = values[i]
+                batches[i] = values[i].reshape(-1)
             elif role is not Role.LABELS and isinstance(batches[i], Tensor):
                 batches[i] = batches[i].reshape(info.batch_size, *aligned)
         return evaluate(call._replace(axis=tuple(axis + 1 for axis in geometry.axes)), *batches), 0

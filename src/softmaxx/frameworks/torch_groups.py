@@ -29,9 +29,9 @@ class Groups(Rows):
         return per_row.index_select(0, self.ids)
 
 
-def _groups(op: Op, ids: Tensor) -> Groups:
+def _groups(op: Op, ids: Tensor, are_dense: bool = False) -> Groups:
     ids = ids.long()
-    if op.results[0].extent == "rows":
+    if are_dense or op.results[0].extent == "rows":
         count: Any = ids.max().item() + 1 if len(ids) else 0
         torch._check_value(not len(ids) or ids.min().item() >= 0, lambda: "segment_ids holds a negative id")
         torch._check(count >= 0)
@@ -69,7 +69,7 @@ class OnCpu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor, None]:
         op, (kept, ids) = ctx.op, ctx.saved_tensors
-        groups = _groups(op, ids)
+        groups = _groups(op, ids, are_dense=as_numpy(ids).max(initial=0) < len(ids))
 
         def run(derivative: Op, x: Tensor, others: dict[str, Tensor]) -> Tensor:
             return _in_work_type(derivative, groups, x, others)

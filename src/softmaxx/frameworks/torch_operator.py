@@ -15,9 +15,13 @@ def kernels_for(x: Tensor) -> Any:
     return torch_gpu if torch_gpu.chip(x.device) else torch_cpu
 
 
+def has_kernel(call: Call, x: Tensor) -> bool:
+    return x.is_cpu or torch_gpu.has_kernel(call.op.kernel.program, x.device)
+
+
 def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     needs = [isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled() for value in values]
-    if not torch_autograd.has_derivatives(call, needs):
+    if not (has_kernel(call, values[0]) and torch_autograd.has_derivatives(call, needs)):
         return call.by_formula(*values)
     one = values[0].new_ones((), dtype=torch.float64)  # a product keeps a float that varies out of the graph
     tensors = [value if isinstance(value, Tensor) else one * value for value in values]

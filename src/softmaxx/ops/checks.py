@@ -88,5 +88,6 @@ def _is_positive(value: Any) -> Any:
 
 def temperature(value: Any, x: Any) -> dict[str, Any]:
     """The temperature as an input of an op on x, or nothing if it is 1."""
-    value = in_range("temperature", value, x, _is_positive, "it must be finite and above 0")
+    if type(value) is not float or not 0 < value < math.inf:
+        value = in_range("temperature", value, x, _is_positive, "it must be finite and above 0")
     return {} if type(value) is float and value == 1 else {"temperature": value}

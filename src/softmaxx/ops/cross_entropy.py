@@ -12,7 +12,8 @@ from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, read_logits
-from softmaxx.ops.losses import REDUCTIONS, LossOps, Terms, for_reduction, loss_ops, scaled
+from softmaxx.ops.gradients import by_temperature
+from softmaxx.ops.losses import LossOps, Terms, for_reduction, loss_ops, scaled
 
 
 def _terms(
@@ -28,12 +29,11 @@ def _terms(
     label_smoothing: Any = None,
 ) -> Terms:
     xp, logits = rows.xp, read_logits(rows, x, where=where)
-    row_weights = factor = xp.ones_like(rows.max(logits))
+    factor = xp.ones_like(rows.first(logits))
     if has_labels:
         is_ignored, is_label = target == int(ignore_index), rows.columns(logits) == target
         logits, target = xp.where(is_ignored, 0.0, logits), xp.where(is_label, xp.ones_like(logits), 0.0)
         factor = xp.where(is_ignored, 0.0, xp.where(rows.sum(target) == 0, math.nan, factor))
-        row_weights = xp.where(is_ignored, 0.0, rows.sum(target * weight) * factor)
     if label_smoothing is not None:
         live = xp.where(logits == -math.inf, 0.0, xp.ones_like(logits))
         target = target * (1 - label_smoothing) + live * label_smoothing / xp.clip(rows.sum(live), 1, None)
@@ -49,28 +49,32 @@ def _terms(
 
     outdone = rows.sum(masses * xp.where(is_outdone, top - logits, 0.0)) / temperature
     losses = outdone - rows.sum(masses * xp.where(found.is_impossible, 0.0, found.log_p))
-    return Terms(xp.where(is_flat, math.inf, losses), gradient, row_weights)
+    return Terms(xp.where(is_flat, math.inf, losses), gradient)
+
+
+def _row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_index: Any = None, **others: Any) -> Any:
+    """As in PyTorch, class weights count for labels but not for probabilities."""
+    xp = rows.xp
+    if ignore_index is None:
+        return 1.0
+    weights = xp.ones_like(rows.first(x))
+    if weight is not None:
+        weights = xp.reshape(weight, (-1,))[xp.clip(target, 0, x.shape[rows.axes[0]] - 1)]
+    return xp.where(target == int(ignore_index), 0.0, weights)
 
 
 IGNORED = -100
+_ROLES = {"weight": Role.PER_CLASS, "ignore_index": Role.PER_ROW, "label_smoothing": Role.PER_ROW}
 CROSS_ENTROPY = {  # by whether the target is labels, and the reduction
-    has_labels: {
-        reduction: loss_ops(
-            "cross_entropy_of_labels" if has_labels else "cross_entropy",
-            "cross_entropy",
-            functools.partial(_terms, has_labels),
-            reduction,
-            "logits",
-            {
-                "target": Role.LABELS if has_labels else Role.PROBABILITIES,
-                "weight": Role.PER_CLASS,
-                "ignore_index": Role.PER_ROW,
-                "label_smoothing": Role.PER_ROW,
-            },
-            {},
-        )
-        for reduction in REDUCTIONS
-    }
+    has_labels: loss_ops(
+        "cross_entropy_of_labels" if has_labels else "cross_entropy",
+        "cross_entropy",
+        functools.partial(_terms, has_labels),
+        "logits",
+        _ROLES | {"target": Role.LABELS if has_labels else Role.PROBABILITIES},
+        lambda reduction: {"temperature": by_temperature},
+        _row_weights,
+    )
     for has_labels in (False, True)
 }
 

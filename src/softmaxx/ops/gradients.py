@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from softmaxx.cpu.calls import Kernel
-from softmaxx.frameworks import Axis, Op, Role
+from softmaxx.frameworks import Axis, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
+from softmaxx.ops.formulas import times
 
 
 def _softmax_grad(rows: Rows, p: Any, grad_output: Any, temperature: Any = 1.0) -> list[Any]:
@@ -26,6 +27,25 @@ SOFTMAX_GRAD = Op("softmax_grad", _KERNEL, _softmax_grad, roles=_ROLES, x_name="
 LOG_SOFTMAX_GRAD = Op(
     "log_softmax_grad", _KERNEL._replace(options="log"), _log_softmax_grad, roles=_ROLES, x_name="log_probs"
 )
+
+
+def _temperature_grad(rows: Rows, gradient: Any, logits: Any, temperature: Any, bias: Any = 0.0) -> list[Any]:
+    return [-rows.sum(times(rows, gradient, logits + bias)) / temperature]
+
+
+_TEMPERATURE_GRAD = Op(
+    "temperature_grad",
+    Kernel("temperature"),
+    _temperature_grad,
+    (Result("gradient", "rows", 0.0, is_loss=True),),
+    {"logits": Role.MATCHING, "temperature": Role.PER_ROW},
+)
+
+
+def by_temperature(run: Any, saved: dict[str, Any], *upstream: Any) -> Any:
+    """The derivative for the temperature of any op that depends only on (x + bias) / temperature."""
+    others = checks.present(logits=saved["x"], bias=saved.get("bias"), temperature=saved["temperature"])
+    return run(_TEMPERATURE_GRAD, run.gradient_of("x"), others)
 
 
 def softmax_grad(probs: Any, grad_output: Any, axis: Axis = -1, *, temperature: Any = 1.0) -> Any:

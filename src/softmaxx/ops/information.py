@@ -9,13 +9,14 @@ from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, read_logits
-from softmaxx.ops.losses import REDUCTIONS, LossOps, Terms, for_reduction, loss_ops, scaled
+from softmaxx.ops.gradients import by_temperature
+from softmaxx.ops.losses import LossOps, Terms, for_reduction, loss_ops, scaled
 
 
 def _entropy_terms(rows: Rows, x: Any, where: Any = None, temperature: Any = 1.0) -> Terms:
     found = distribution(rows, read_logits(rows, x, where=where), temperature)
     entropy = rows.sum(found.p * -found.log_p)
-    return Terms(entropy, lambda: -found.p * (found.log_p + entropy) / temperature, 1.0)
+    return Terms(entropy, lambda: -found.p * (found.log_p + entropy) / temperature)
 
 
 def _divergence_terms(rows: Rows, x: Any, where: Any = None, temperature: Any = 1.0, **other: Any) -> Terms:
@@ -36,7 +37,7 @@ def _divergence_terms(rows: Rows, x: Any, where: Any = None, temperature: Any = 
         slopes = q.p - p.p if x_is_q else p.p * (-u - divergence)
         return xp.where(is_infinite | is_empty, 0.0, slopes * factor / temperature)
 
-    return Terms(xp.where(is_infinite, math.inf, xp.where(is_empty, 0.0, divergence * factor)), gradient, 1.0)
+    return Terms(xp.where(is_infinite, math.inf, xp.where(is_empty, 0.0, divergence * factor)), gradient)
 
 
 def _other_derivative(x_name: str, other: str, reduction: str, run: Any, saved: dict[str, Any], upstream: Any) -> Any:
@@ -46,27 +47,21 @@ def _other_derivative(x_name: str, other: str, reduction: str, run: Any, saved: 
     return run(_DIVERGENCES[other][reduction].grad, x, first | others)
 
 
-def _divergence_ops(x_name: str, other: str, reductions: tuple[str, ...]) -> dict[str, LossOps]:
-    return {
-        reduction: loss_ops(
-            f"divergence_by_{x_name}",
-            "divergence",
-            _divergence_terms,
-            reduction,
-            x_name,
-            {other: Role.MATCHING},
-            {other: functools.partial(_other_derivative, x_name, other, reduction)},
-        )
-        for reduction in reductions
-    }
+def _divergence_ops(x_name: str, other: str) -> dict[str, LossOps]:
+    def derivatives(reduction: str) -> dict[str, Any]:
+        return {other: functools.partial(_other_derivative, x_name, other, reduction)}
+
+    roles = {other: Role.MATCHING}
+    return loss_ops(f"divergence_by_{x_name}", "divergence", _divergence_terms, x_name, roles, derivatives)
 
 
-ENTROPY = loss_ops("entropy", "entropy", _entropy_terms, "none", "logits", {}, {})
+ENTROPY = loss_ops("entropy", "entropy", _entropy_terms, "logits", {}, lambda _: {"temperature": by_temperature})[
+    "none"
+]
 _DIVERGENCES = {  # by the input that is x
-    "p_logits": _divergence_ops("p_logits", "q_logits", ("none",)),
-    "q_logits": _divergence_ops("q_logits", "p_logits", ("none",)),
-    "student": _divergence_ops("student", "teacher", REDUCTIONS),
-    "teacher": _divergence_ops("teacher", "student", REDUCTIONS),
+    x_name: _divergence_ops(x_name, other)
+    for pair in (("p_logits", "q_logits"), ("student", "teacher"))
+    for x_name, other in (pair, pair[::-1])
 }
 
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import OUT, Derivative, Op, Result, Role
+from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops.formulas import times
 
-REDUCTIONS = ("mean", "sum", "none")
 LOSSES = Result("losses", "rows", is_loss=True)
 _SCRATCH, _TOTAL = LOSSES._replace(is_scratch=True), Result("loss", "total", is_loss=True)
 
@@ -19,7 +19,6 @@ class Terms(NamedTuple):
 
     losses: Any
     gradient: Callable[[], Any]  # of each row's loss, with respect to x
-    weights: Any  # of each row in a mean
 
 
 class LossOps(NamedTuple):
@@ -28,8 +27,8 @@ class LossOps(NamedTuple):
     grad: Op
 
 
-def _formula(
-    terms_of: Callable[..., Terms], reduction: str, results: tuple[Result, ...], rows: Rows, x: Any, **others: Any
+def _row_formula(
+    terms_of: Callable[..., Terms], results: tuple[Result, ...], rows: Rows, x: Any, **others: Any
 ) -> list[Any]:
     xp, sample_weight, grad_scale = rows.xp, others.pop("sample_weight", None), others.pop("grad_scale", 1.0)
 
@@ -40,52 +39,73 @@ def _formula(
         return xp.where((sample_weight == 0) & ~xp.isfinite(rows.max(value)), 0.0, value)
 
     terms = terms_of(rows, tamed(x), **{name: tamed(value) for name, value in others.items()})
-    scale = xp.ones_like(terms.losses) * (1.0 if sample_weight is None else sample_weight)
-    if reduction == "mean":
-        divisor = xp.sum(scale * terms.weights)
-        scale = xp.where(divisor == 0, 0.0, scale / xp.where(divisor == 0, 1.0, divisor))
+    weights = xp.ones_like(terms.losses) * (1.0 if sample_weight is None else sample_weight)
+    gradient = [times(rows, weights * grad_scale, terms.gradient())] if OUT in results else []
+    return gradient + [times(rows, weights, terms.losses)] * (LOSSES in results)
 
-    def make(result: Result) -> Any:
-        if result.extent == "entries":
-            return times(rows, scale * grad_scale, terms.gradient())
-        losses = times(rows, scale, terms.losses)
-        return xp.sum(losses) if result.extent == "total" else losses
 
-    return [make(result) for result in results if not result.is_scratch]
+def _total_formula(
+    by_row: LossOps,
+    row_weights: Callable[..., Any] | None,
+    results: tuple[Result, ...],
+    rows: Rows,
+    x: Any,
+    **others: Any,
+) -> list[Any]:
+    """A sum, or with `row_weights` a mean. It runs the ops for each row, which have kernels even under vmap."""
+    xp, grad_scale, share = rows.xp, others.pop("grad_scale", 1.0), 1.0
+    if row_weights is not None:
+        divisor = xp.sum(
+            xp.ones_like(rows.first(x)) * others.get("sample_weight", 1.0) * row_weights(rows, x, **others)
+        )
+        share = xp.where(divisor == 0, 0.0, 1 / xp.where(divisor == 0, 1.0, divisor))
+
+    def run(op: Op, **more: Any) -> Any:
+        return framework_of(type(x)).apply(op, x, others | more, rows.axes, None, None, True)
+
+    gradient = [run(by_row.grad, grad_scale=grad_scale * share)] if OUT in results else []
+    return [*gradient, xp.sum(run(by_row.value)) * share] if _TOTAL in results else gradient
+
+
+def _equal_weights(rows: Rows, x: Any, **others: Any) -> float:
+    return 1.0
 
 
 def loss_ops(
     name: str,
     program: str,
     terms_of: Callable[..., Terms],
-    reduction: str,
     x_name: str,
     roles: Mapping[str, Role],
-    derivatives: Mapping[str, Derivative],
-) -> LossOps:
-    """`derivatives` are those for inputs besides x."""
-    per_row = dict.fromkeys(("temperature", "sample_weight", "grad_scale"), Role.PER_ROW)
+    derivatives_for: Callable[[str], Mapping[str, Derivative]],
+    row_weights: Callable[..., Any] = _equal_weights,
+) -> dict[str, LossOps]:
+    """By reduction. `derivatives_for` gives, for a reduction, those of inputs besides x."""
+    roles = dict.fromkeys(("temperature", "sample_weight", "grad_scale"), Role.PER_ROW) | dict(roles)
 
-    def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:
-        return Op(
-            f"{name}_{reduction}{suffix}",
-            Kernel(program, "mean" if reduction == "mean" else None, True, LONGEST_PACKED_FOR_LOGS),
-            functools.partial(_formula, terms_of, reduction, results),
-            results,
-            per_row | dict(roles),
-            x_name=x_name,
-            mixes_rows=reduction != "none",
-            **fields,
-        )
+    def ops_for(reduction: str, formula: Callable[..., Any]) -> LossOps:
+        kernel = Kernel(program, "mean" if reduction == "mean" else None, True, LONGEST_PACKED_FOR_LOGS)
+        is_total = reduction != "none"
 
-    def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
-        others = saved | {"grad_scale": upstream}
-        return run(grad, others.pop("x"), others)
+        def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:
+            full_name, own = f"{name}_{reduction}{suffix}", functools.partial(formula, results)
+            return Op(full_name, kernel, own, results, roles, x_name=x_name, mixes_rows=is_total, **fields)
 
-    value = (LOSSES,) if reduction == "none" else (_TOTAL, _SCRATCH)
-    grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))
-    with_gradient = None if reduction == "none" else both
-    return LossOps(op("", value, derivatives={"x": derivative, **derivatives}, with_gradient=with_gradient), both, grad)
+        def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
+            others = saved | {"grad_scale": upstream}
+            return run(grad, others.pop("x"), others)
+
+        value = (_TOTAL, _SCRATCH) if is_total else (LOSSES,)
+        grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))
+        derivatives = {"x": derivative, **derivatives_for(reduction)}
+        return LossOps(op("", value, derivatives=derivatives, with_gradient=both if is_total else None), both, grad)
+
+    by_row = ops_for("none", functools.partial(_row_formula, terms_of))
+    return {
+        "none": by_row,
+        "sum": ops_for("sum", functools.partial(_total_formula, by_row, None)),
+        "mean": ops_for("mean", functools.partial(_total_formula, by_row, row_weights)),
+    }
 
 
 def for_reduction(choices: Mapping[str, LossOps], reduction: Any) -> LossOps:

@@ -14,7 +14,7 @@ from softmaxx.frameworks.numpy import apply as apply_to_numpy
 from softmaxx.frameworks.numpy_inputs import unmask, work_type
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import Distribution, distribution, read_logits
-from softmaxx.ops.gradients import LOG_SOFTMAX_GRAD, SOFTMAX_GRAD
+from softmaxx.ops.gradients import LOG_SOFTMAX_GRAD, SOFTMAX_GRAD, by_temperature
 
 _ONE = 1.0
 
@@ -77,10 +77,12 @@ def _from_both(run: Any, saved: dict[str, Any], of_probabilities: Any, of_logsum
     return _from_probabilities(run, saved, of_probabilities) + _from_logsumexp(run, saved, of_logsumexp)
 
 
-def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, **fields: Any) -> Op:
+def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, saves: Any = (), **fields: Any) -> Op:
+    """`saves` is what the derivative reads, if that is not the inputs."""
     roles = {"temperature": Role.PER_ROW, "grad_scale": Role.PER_ROW, "b": Role.WIDENING}
-    derivatives = {"x": derivative, "bias": derivative} if derivative else {}
-    return Op(name, kernel, formula, roles=roles, derivatives=derivatives, autocasts=True, **fields)
+    derivatives = {"x": derivative, "bias": derivative, "temperature": by_temperature} if derivative else {}
+    saves = {"x": saves, "bias": saves, "temperature": (*saves, "x", "bias")} if saves else {}
+    return Op(name, kernel, formula, roles=roles, derivatives=derivatives, saves=saves, autocasts=True, **fields)
 
 
 _LOGIT_PARTS, _OUTPUT = ("bias", "where", "temperature"), ("out", "temperature")
@@ -226,7 +228,7 @@ def logsumexp(
 def _normalise(
     op: Op, x: Any, axis: Any, temperature: Any, bias: Any, where: Any, dtype: Any, out: Any, check_finite: bool
 ) -> Any:
-    others, framework = checks.present(bias=bias, where=where), framework_of(type(x))
+    others, framework = {} if bias is where is None else checks.present(bias=bias, where=where), framework_of(type(x))
     if check_finite:
         _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:

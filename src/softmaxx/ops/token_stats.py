@@ -10,6 +10,7 @@ from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.cross_entropy import CROSS_ENTROPY, IGNORED, explain_nan
 from softmaxx.ops.formulas import distribution, ranking
+from softmaxx.ops.gradients import by_temperature
 from softmaxx.ops.information import ENTROPY
 from softmaxx.ops.losses import LOSSES
 from softmaxx.ops.softmax import LOGSUMEXP_GRAD
@@ -58,7 +59,7 @@ _OPS = {
         _ALWAYS + (Result("log_prob", "rows", is_loss=True),) * has_target + _BEST * lists,
         dict.fromkeys(("temperature", "ignore_index", "top_k"), Role.PER_ROW)
         | {"target": Role.LABELS, "ranks": Role.LISTS},
-        {} if lists else {"x": _derivative},
+        {} if lists else {"x": _derivative, "temperature": by_temperature},
         x_name="logits",
     )
     for has_target in (False, True)
