@@ -35,7 +35,14 @@ FUNCTIONS = {
     "cross_entropy by weights": lambda x, y: smx.cross_entropy(
         x, LABELS, weight=y[0].exp(), sample_weight=y[:, 0].exp()
     ),
-    "cross_entropy by target": lambda x, y: smx.cross_entropy(x, y.exp(), temperature=y[0, 0].exp()),
+    "cross_entropy of probabilities": lambda x, y: smx.cross_entropy(
+        x,
+        y.exp(),
+        temperature=y[0, 0].exp(),
+        weight=IDS.new_tensor([1, 2, 3, 4]),
+        sample_weight=IDS,
+        label_smoothing=0.1,
+    ),
     "entropy": lambda x, y: smx.entropy_from_logits(x + y, where=KEEP),
     "kl": lambda x, y: smx.kl_from_logits(x, y, temperature=2.0),
     "distillation": lambda x, y: smx.distillation_loss(x, y, temperature=2.0),
@@ -183,7 +190,7 @@ def test_backward_twice_and_after_a_change():
         loss.backward()
 
 
-@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy by target"])
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy by weights"])
 def test_checkpointing(name):
     def checkpointed(x, y):
         return checkpoint(FUNCTIONS[name], x, y, use_reentrant=False)
@@ -233,8 +240,8 @@ def test_empty_rows_have_empty_gradients(place):
 
 def test_saved_tensor_hooks():
     function, expected = (
-        FUNCTIONS["cross_entropy by target"],
-        value_and_gradients(FUNCTIONS["cross_entropy by target"], *inputs()),
+        FUNCTIONS["cross_entropy by weights"],
+        value_and_gradients(FUNCTIONS["cross_entropy by weights"], *inputs()),
     )
     with torch.autograd.graph.save_on_cpu():
         assert_close(value_and_gradients(function, *inputs()), expected)

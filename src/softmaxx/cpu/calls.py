@@ -48,9 +48,12 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
 
 def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
-    if layout.direction == "ragged" or entries * arguments[0].dtype.itemsize <= rows.CACHED_BYTES:
+    size = entries * arguments[0].dtype.itemsize
+    if layout.direction == "ragged" or size <= rows.CACHED_BYTES:
         return "cached"
-    if layout.direction == "packed" or (layout.direction == "across" and plan.blocks == 1):
+    if layout.direction == "across" and plan.blocks == 1:  # in a crowded cache, prefetching pays only from memory
+        return "cached" if rows.crowds_the_cache(layout) and size < STREAMED_BYTES else "rows ahead"
+    if layout.direction == "packed":
         return "rows ahead"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
     is_dense = all(operand.per_row or operand.access != "strided" for operand in operands)

@@ -110,13 +110,20 @@ def _cut_row(direction: Direction, columns: int, segments: int, lanes: int) -> _
     return _Cuts(piece_length, pieces_per_segment, pieces, pieces_per_block, _ceil_div(pieces, pieces_per_block))
 
 
+def crowds_the_cache(layout: Layout) -> bool:
+    """Whether a row's entries are so far apart that they all fall in one or two of the cache's sets."""
+    return layout.reduced[0].strides[0] % 2048 == 0
+
+
 def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool) -> int:
     """How many columns a sweep takes from one row before it turns to the next."""
     if layout.direction == "along":
         return min(cuts.piece_length, LONGEST_BAND)
-    crowds_the_cache = layout.reduced[0].strides[0] % 2048 == 0  # such columns all fall in one or two sets
-    is_banded = layout.direction == "across" and is_wide and (crowds_the_cache or not is_cached)
-    return BAND_ACROSS if is_banded else cuts.piece_length
+    if layout.direction != "across" or not is_wide:
+        return cuts.piece_length
+    if crowds_the_cache(layout):
+        return RUN if cuts.blocks > 1 else 2 * RUN
+    return cuts.piece_length if is_cached else BAND_ACROSS
 
 
 def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_rows: bool) -> Plan:

@@ -52,7 +52,7 @@ class Op:
     """
 
     name: str
-    kernel: Kernel
+    kernel: Kernel  # an op that only a derivative runs may have NotImplemented, and then always uses its formula
     formula: Callable[..., Any]
     results: tuple[Result, ...] = (OUT,)
     roles: Mapping[str, Role] = dataclasses.field(default_factory=dict)  # BROADCAST, if not listed

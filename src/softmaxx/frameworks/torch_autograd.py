@@ -63,7 +63,9 @@ class _Derivation:
         self.found: dict[Derivative, Tensor] = {}
 
     def __call__(self, op: Op, x: Tensor, others: dict[str, Any]) -> Tensor:
-        return self.evaluate(Call(op, ("x", *others), self.call.axis, None, True), x, *others.values())[0]
+        call = Call(op, ("x", *others), self.call.axis, None, True)
+        run = call.by_formula if op.kernel is NotImplemented else functools.partial(self.evaluate, call)
+        return run(x, *others.values())[0]
 
     def gradient_of(self, name: str) -> Tensor:
         op = self.call.op

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Role
+from softmaxx.frameworks import Op, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, read_logits
 from softmaxx.ops.gradients import by_temperature
-from softmaxx.ops.losses import LossOps, Terms, for_reduction, loss_ops, scaled
+from softmaxx.ops.losses import ROLES, LossOps, Terms, for_reduction, loss_ops, scaled, scaled_by_upstream
+from softmaxx.ops.softmax import LOG_SOFTMAX
 
 
 def _terms(
@@ -63,6 +64,24 @@ def _row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_ind
     return xp.where(target == int(ignore_index), 0.0, weights)
 
 
+def _target_grad(is_mean: bool, rows: Rows, x: Any, grad_scale: Any, target: Any, **others: Any) -> list[Any]:
+    xp, weight, smoothing = rows.xp, others.pop("weight", 1.0), others.pop("label_smoothing", 0.0)
+    shares = xp.ones_like(rows.first(x)) * others.pop("sample_weight", 1.0)
+    if is_mean:
+        shares = shares / xp.where(xp.sum(shares) == 0, math.inf, xp.sum(shares))
+    logs = framework_of(type(x)).apply(LOG_SOFTMAX, x, others, rows.axes, None, None, False)
+    logs = xp.where((logs == -math.inf) | (shares == 0), 0.0, logs)
+    return [logs * (shares * grad_scale * (smoothing - 1)) * weight]
+
+
+def _derivatives(has_labels: bool, reduction: str) -> dict[str, Any]:
+    if has_labels:
+        return {"temperature": by_temperature}
+    formula = functools.partial(_target_grad, reduction == "mean")
+    op = Op(f"target_grad_{reduction}", NotImplemented, formula, roles=ROLES | _ROLES)
+    return {"temperature": by_temperature, "target": functools.partial(scaled_by_upstream, op)}
+
+
 IGNORED = -100
 _ROLES = {"weight": Role.PER_CLASS, "ignore_index": Role.PER_ROW, "label_smoothing": Role.PER_ROW}
 CROSS_ENTROPY = {  # by whether the target is labels, and the reduction
@@ -72,7 +91,7 @@ CROSS_ENTROPY = {  # by whether the target is labels, and the reduction
         functools.partial(_terms, has_labels),
         "logits",
         _ROLES | {"target": Role.LABELS if has_labels else Role.PROBABILITIES},
-        lambda reduction: {"temperature": by_temperature},
+        functools.partial(_derivatives, has_labels),
         _row_weights,
     )
     for has_labels in (False, True)

@@ -10,6 +10,7 @@ from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops.formulas import times
 
+ROLES = dict.fromkeys(("temperature", "sample_weight", "grad_scale"), Role.PER_ROW)
 LOSSES = Result("losses", "rows", is_loss=True)
 _SCRATCH, _TOTAL = LOSSES._replace(is_scratch=True), Result("loss", "total", is_loss=True)
 
@@ -71,6 +72,12 @@ def _equal_weights(rows: Rows, x: Any, **others: Any) -> float:
     return 1.0
 
 
+def scaled_by_upstream(op: Op, run: Any, saved: dict[str, Any], upstream: Any) -> Any:
+    """A derivative that runs an op on the loss's own inputs."""
+    others = saved | {"grad_scale": upstream}
+    return run(op, others.pop("x"), others)
+
+
 def loss_ops(
     name: str,
     program: str,
@@ -81,7 +88,7 @@ def loss_ops(
     row_weights: Callable[..., Any] = _equal_weights,
 ) -> dict[str, LossOps]:
     """By reduction. `derivatives_for` gives, for a reduction, those of inputs besides x."""
-    roles = dict.fromkeys(("temperature", "sample_weight", "grad_scale"), Role.PER_ROW) | dict(roles)
+    roles = ROLES | dict(roles)
 
     def ops_for(reduction: str, formula: Callable[..., Any]) -> LossOps:
         kernel = Kernel(program, "mean" if reduction == "mean" else None, True, LONGEST_PACKED_FOR_LOGS)
@@ -91,13 +98,9 @@ def loss_ops(
             full_name, own = f"{name}_{reduction}{suffix}", functools.partial(formula, results)
             return Op(full_name, kernel, own, results, roles, x_name=x_name, mixes_rows=is_total, **fields)
 
-        def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
-            others = saved | {"grad_scale": upstream}
-            return run(grad, others.pop("x"), others)
-
         value = (_TOTAL, _SCRATCH) if is_total else (LOSSES,)
         grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))
-        derivatives = {"x": derivative, **derivatives_for(reduction)}
+        derivatives = {"x": functools.partial(scaled_by_upstream, grad), **derivatives_for(reduction)}
         return LossOps(op("", value, derivatives=derivatives, with_gradient=both if is_total else None), both, grad)
 
     by_row = ops_for("none", functools.partial(_row_formula, terms_of))

@@ -218,17 +218,25 @@ def logsumexp(
         keepdims: Keep the reduced axes, with length 1.
         return_sign: Return the log of the sum's magnitude and its sign. Otherwise a negative sum gives NaN.
     """
-    others, framework = checks.present(bias=bias, where=where), framework_of(type(x))
+    others, framework = _logit_parts(bias, where), framework_of(type(x))
     if b is not None:
         others["b"] = b
     op, dtype = LOGSUMEXP[b is not None, bool(return_sign)], checks.float_dtype(dtype, framework)
     return framework.apply(op, x, others, checks.axis(axis), dtype, None, bool(keepdims))
 
 
+def _logit_parts(bias: Any, where: Any) -> dict[str, Any]:
+    """As `checks.present`, in a third of the time."""
+    others = {} if bias is None else {"bias": bias}
+    if where is not None:
+        others["where"] = where
+    return others
+
+
 def _normalise(
     op: Op, x: Any, axis: Any, temperature: Any, bias: Any, where: Any, dtype: Any, out: Any, check_finite: bool
 ) -> Any:
-    others, framework = {} if bias is where is None else checks.present(bias=bias, where=where), framework_of(type(x))
+    others, framework = _logit_parts(bias, where), framework_of(type(x))
     if check_finite:
         _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
