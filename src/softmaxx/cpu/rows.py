@@ -115,14 +115,14 @@ def crowds_the_cache(layout: Layout) -> bool:
     return layout.reduced[0].strides[0] % 2048 == 0
 
 
-def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool) -> int:
+def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool, vector_bytes: int) -> int:
     """How many columns a sweep takes from one row before it turns to the next."""
     if layout.direction == "along":
         return min(cuts.piece_length, LONGEST_BAND)
     if layout.direction != "across" or not is_wide:
         return cuts.piece_length
-    if crowds_the_cache(layout):
-        return RUN if cuts.blocks > 1 else 2 * RUN
+    if crowds_the_cache(layout):  # a vector that takes part of a line needs the rest to stay for the next rows
+        return 2 * RUN if cuts.blocks == 1 and vector_bytes >= 64 else RUN
     return cuts.piece_length if is_cached else BAND_ACROSS
 
 
@@ -174,7 +174,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_
         tiles=tiles,
         tiles_per_slab=tiles_per_slab,
         tile_rows=tile_rows,
-        band=_band(layout, cuts, tile_rows > lanes, is_cached),
+        band=_band(layout, cuts, tile_rows > lanes, is_cached, lanes * itemsize),
         table_bytes=table_bytes,
         stash_offset=HEADER_BYTES + tables * table_bytes,
         stash_columns=stash_columns,
