@@ -105,6 +105,12 @@ def _evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     return kernels.launch(*scanned)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Traced directly, this is always True in PyTorch 2.11."""
+    return torch.compiler.is_exporting()
+
+
 def _is_functionalized() -> bool:
     """PyTorch has no rule for an autograd.Function under this transform."""
     functorch = torch._C._functorch
@@ -113,7 +119,7 @@ def _is_functionalized() -> bool:
 
 def _evaluate_watched(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
     is_compiling, is_transformed = is_dynamo_compiling(), _are_functorch_transforms_active()
-    is_portable = torch.compiler.is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
+    is_portable = _is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
     if is_portable or forward_ad._current_level >= 0 or not torch_operator.has_kernel(call, values[0]):
         return call.by_formula(*values)
     if is_transformed and not is_compiling and not _is_functionalized():

@@ -33,7 +33,8 @@ def _groups(op: Op, ids: Tensor, are_dense: bool = False) -> Groups:
     ids = ids.long()
     if are_dense or op.results[0].extent == "rows":
         count: Any = ids.max().item() + 1 if len(ids) else 0
-        torch._check_value(not len(ids) or ids.min().item() >= 0, lambda: "segment_ids holds a negative id")
+        if len(ids) and not torch.compiler.is_compiling() and ids.min() < 0:
+            raise ValueError(f"segment_ids holds {int(ids.min())}; ids must be 0 or more")
         torch._check(count >= 0)
         return Groups(ids, count)
     # Any numbering will do, so take one whose size is known without looking at the ids.

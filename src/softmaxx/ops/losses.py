@@ -56,9 +56,8 @@ def _total_formula(
     """A sum, or with `row_weights` a mean. It runs the ops for each row, which have kernels even under vmap."""
     xp, grad_scale, share = rows.xp, others.pop("grad_scale", 1.0), 1.0
     if row_weights is not None:
-        divisor = xp.sum(
-            xp.ones_like(rows.first(x)) * others.get("sample_weight", 1.0) * row_weights(rows, x, **others)
-        )
+        weights = others.get("sample_weight", 1.0) * row_weights(rows, x, **others)
+        divisor = xp.sum(xp.ones_like(rows.first(x)) * weights)
         share = xp.where(divisor == 0, 0.0, 1 / xp.where(divisor == 0, 1.0, divisor))
 
     def run(op: Op, **more: Any) -> Any:

@@ -86,8 +86,8 @@ def token_stats(logits: Any, target: Any = None, *, top_k: int | None = 0, tempe
     if top_k:
         others |= {"ranks": framework.xp.arange(top_k, device=logits.device), "top_k": float(top_k)}
     entropy, total, *rest = framework.apply(_OPS[target is not None, top_k > 0], logits, others, -1, None, None, False)
-    log_prob = None if target is None else rest.pop(0)
+    log_prob = None if target is None else rest[0]
     if target is not None:
         explain_nan(framework.peek(log_prob), logits, others, -1)
-    ids, log_probs = rest or (None, None)
+    ids, log_probs = rest[-2:] if top_k else (None, None)
     return TokenStats(log_prob, entropy, total, ids, log_probs)
