@@ -9,7 +9,7 @@ from tqdm import tqdm
 from benchmarks import memory, report, startup, timing
 from benchmarks.cases import SUITES
 
-TABLES = {"memory": memory.table, "startup": startup.table}
+TABLES = {"memory": memory.table, "linear-memory": memory.linear_table, "startup": startup.table}
 DOCS = Path(__file__).parents[1] / "docs"
 
 

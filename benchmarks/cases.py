@@ -19,16 +19,14 @@ class Case(NamedTuple):
     dtype: str = "float32"
     backward: bool = False
     note: str = ""
+    family: str = ""  # a key of peers.FAMILIES
 
     @property
     def label(self):
         axis = f"axis {self.axis}" if self.axis != -1 else ""
         notes = [self.option * (self.option not in ("labels", "teacher")), self.note, "with backward" * self.backward]
-        return ", ".join(filter(None, [" x ".join(map(str, self.shape)), axis, self.data, *notes]))
-
-    @property
-    def decodes(self):
-        return self.function in ("sample", "filter_logits", "token_stats")
+        name = self.function * (self.family in ("activations", "vocabulary"))
+        return ", ".join(filter(None, [name, " x ".join(map(str, self.shape)), axis, self.data, *notes]))
 
     def inputs(self):
         x = DATA[self.data](self.shape, np.dtype(self.dtype))
@@ -57,6 +55,7 @@ DATA = {
     "": logits,
     "GPT-2 logits": lambda shape, dtype: np.load(_model_logits_file())[-shape[0] :].astype(dtype),
     "real": lambda shape, dtype: np.resize(np.load(_model_logits_file())[64:], shape).astype(dtype),
+    "vectors": lambda shape, dtype: logits(shape, dtype, spread=0.02),
     "flat": lambda shape, dtype: logits(shape, dtype, spread=0.1),
     "all ties": lambda shape, dtype: np.zeros(shape, dtype),
     "halving": lambda shape, dtype: np.resize(-(0.5 ** np.arange(120)), shape).astype(dtype),
@@ -84,7 +83,19 @@ def _labels(x, axis=-1):
     return (2 * x.astype(np.float32) + rng.gumbel(size=x.shape)).argmax(axis)
 
 
+def _rows(x, count):
+    return logits((count, x.shape[1]), x.dtype, spread=1, seed=1)
+
+
 OPTIONS = {
+    **{f"{count} pieces": lambda x, count=count: {"pieces": count} for count in (2, 5)},
+    **{
+        f"{count} rows": lambda x, count=count: {"hidden": _rows(x, count), "target": np.arange(count)}
+        for count in (333, 1024)
+    },
+    "300 units": lambda x: {"weight": _rows(x, 300), "bias": logits(300, x.dtype)},
+    "100 centres": lambda x: {"centers": _rows(x, 100), "gamma": 0.1 / x.shape[1]},
+    "beta 0.3": lambda x: {"beta": 0.3},
     "top-p": lambda x: {"top_p": 0.9},
     "top-k with top-p": lambda x: {"top_k": 50, "top_p": 0.9},
     "target": lambda x: {"target": np.arange(len(x))},
@@ -183,18 +194,68 @@ DECODING_SHAPES = [(1, 1000), (64, 1000), (1, 50257), (16, 50257), (1, 128256), 
 
 
 def _decoding_suite(function, option, peer, shapes=DECODING_SHAPES):
-    cases = [Case(function, shape, data=data, option=option) for data in ("real", "flat") for shape in shapes]
+    cases = [
+        Case(function, shape, data=data, option=option, family="decoding")
+        for data in ("real", "flat")
+        for shape in shapes
+    ]
     return Suite(cases, peers=(peer,), ours=BOTH_INTERFACES)
 
 
+def _activation_suite(cases):
+    cases = [case._replace(family="activations") for case in cases]
+    return Suite(cases, peers=("PyTorch", "NumPy", "SciPy"), ours=BOTH_INTERFACES)
+
+
+ACTIVATION_SHAPES = [(10000,), (333, 301), (1001, 1999), (4001, 4999)]
+CURVES = ["sigmoid", "tanh", "log_sigmoid", "softplus", "stochastic_binary"]
+LINEAR_CASES = [
+    Case("linear_cross_entropy", shape, data="vectors", option=rows, backward=backward, family="vocabulary")
+    for shape, rows, backward in [
+        ((50257, 768), "1024 rows", True),
+        ((50257, 768), "1024 rows", False),
+        ((30011, 96), "333 rows", True),
+        ((1000, 64), "333 rows", True),
+    ]
+]
+
 SUITES = {
+    "curves": _activation_suite(Case(name, shape) for name in CURVES for shape in ACTIVATION_SHAPES),
+    "piecewise": _activation_suite(
+        Case(name, shape) for name in ("step", "relu", "abs", "hard_tanh") for shape in ACTIVATION_SHAPES
+    ),
+    "other-activations": _activation_suite(
+        [
+            *(
+                Case(name, shape, backward=True)
+                for name in ("relu", "sigmoid", "tanh")
+                for shape in ACTIVATION_SHAPES[:3]
+            ),
+            *(Case("sigmoid", (777, 1001), dtype=dtype, note=dtype) for dtype in ("float64", "bfloat16")),
+            *(Case("tanh", (777, 1001), data=data) for data in ("Fortran order", "every other column")),
+            Case("softplus", (777, 1001), option="beta 0.3"),
+            *(Case("maxout", (rows, 1000), option=f"{count} pieces") for rows in (10, 777) for count in (2, 5)),
+            *(Case("linear", shape, option="300 units") for shape in ((50, 200), (777, 1001))),
+            *(Case("rbf", shape, option="100 centres") for shape in ((100, 100), (5001, 3), (777, 784))),
+        ]
+    ),
+    "linear_cross_entropy": Suite(LINEAR_CASES, peers=("PyTorch", "PyTorch, chunked"), ours=BOTH_INTERFACES),
+    "skip-gram": Suite(
+        [
+            Case(name, shape, data="vectors", family="vocabulary")
+            for name in ("negative_sampling_loss", "nce_loss", "sampled_softmax_loss", "hierarchical")
+            for shape in ((100_000, 100), (1_000_000, 100), (100_000, 300))
+        ],
+        peers=("PyTorch", "gensim"),
+        ours=BOTH_INTERFACES,
+    ),
     "top-p": _decoding_suite("sample", "top-p", "transformers"),
     "top-k": _decoding_suite("sample", "top-k with top-p", "PyTorch"),
     "filter_logits": _decoding_suite("filter_logits", "top-p", "transformers", [(1, 32003), (7, 100277)]),
     "token_stats": _decoding_suite("token_stats", "top 5", "PyTorch"),
     "awkward-sampling": Suite(
         [
-            Case("sample", (1, length), data=data, option=option)
+            Case("sample", (1, length), data=data, option=option, family="decoding")
             for option in ("top-p", "top-k with top-p")
             for data in ("all ties", "rising", "halving")
             for length in (25600, 256000)

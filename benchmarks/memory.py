@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from benchmarks import peers, report
-from benchmarks.cases import MEMORY_CASES
+from benchmarks.cases import LINEAR_CASES, MEMORY_CASES
 
 LIBRARIES = ("softmaxx", "softmaxx, tensors", "PyTorch")
 
@@ -16,7 +16,7 @@ def _megabytes(field):
 
 
 def _extra_peak(name, case):
-    small = case._replace(shape=(16, case.shape[1]))
+    small = case._replace(shape=(1024 if case.family else 16, case.shape[1]))
     peers.job(name, small, *small.inputs())()  # starts threads and loads code, with no result large enough to keep
     job = peers.job(name, case, *case.inputs())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -30,9 +30,14 @@ def _in_new_process(name, case):
         return pool.submit(_extra_peak, name, case).result()
 
 
-def table():
+def table(cases=MEMORY_CASES, libraries=LIBRARIES):
     rows = []
-    for case in MEMORY_CASES:
+    for case in cases:
         _in_new_process("softmaxx", case)  # fills the kernel cache, so that the compiler's memory does not count
-        rows.append([f"{case.function}, {case.label}", *(f"{_in_new_process(name, case):.0f}" for name in LIBRARIES)])
-    return report.markdown(["case", *LIBRARIES], rows)
+        label = case.label if case.family else f"{case.function}, {case.label}"
+        rows.append([label, *(f"{_in_new_process(name, case):.0f}" for name in libraries)])
+    return report.markdown(["case", *libraries], rows)
+
+
+def linear_table():
+    return table(LINEAR_CASES[:2], (*LIBRARIES, "PyTorch, chunked"))

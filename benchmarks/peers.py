@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from benchmarks import decoding_peers, loss_peers
+from benchmarks import activation_peers, decoding_peers, loss_peers, vocabulary_peers
 from tests.reference import as_tensor
 
 
@@ -147,6 +147,8 @@ def onnx_runtime(case, x, options):
 def floor(case, x, options):
     """Copying the same bytes, or reading them for a reduction, on the same threads."""
     tensor = as_tensor(x)
+    if case.family == "vocabulary":
+        return None
     if case.function in ("logsumexp", "sample", "token_stats") or ("other" in options and not case.backward):
         return tensor.sum
     return x.copy if x.nbytes < 1 << 18 else lambda: as_tensor(np.empty_like(x)).copy_(tensor)
@@ -163,9 +165,17 @@ PEERS = {
     "ONNX Runtime": onnx_runtime,
     "floor": floor,
 }
+FAMILIES = {
+    "decoding": decoding_peers.PEERS,
+    "activations": activation_peers.PEERS,
+    "vocabulary": vocabulary_peers.PEERS,
+}
 
 
 def job(name, case, x, options):
-    """If the function has an attribute `before`, that runs ahead of each call, off the clock."""
-    family = loss_peers.PEERS if "other" in options else decoding_peers.PEERS if case.decodes else PEERS
+    """If the function has an attribute `before`, that runs ahead of each call, off the clock.
+
+    If it has `steps`, one call counts as so many.
+    """
+    family = FAMILIES.get(case.family) or (loss_peers.PEERS if "other" in options else PEERS)
     return (PEERS if name == "floor" else family)[name](case, x, options)

@@ -29,7 +29,7 @@ def markdown(head, rows):
 
 
 def table(results):
-    names = list(max(results.values(), key=len))
+    names = list(dict.fromkeys(name for each in sorted(results.values(), key=len, reverse=True) for name in each))
     ratios = {name: [ratio(each, name) for each in results.values()] for name in names if _is_ours(name)}
     head = ["case", *(name.replace("softmaxx", "ratio") for name in ratios), *names]
     rows = [

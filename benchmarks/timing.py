@@ -36,7 +36,7 @@ def _loss_error(case, x, options, loss):
 
 def _seconds(job, calls):
     if not hasattr(job, "before"):
-        return timeit.timeit(job, number=calls) / calls
+        return timeit.timeit(job, number=calls) / calls / getattr(job, "steps", 1)
     return statistics.fmean(timeit.repeat(job, job.before, number=1, repeat=min(calls, 20)))
 
 
@@ -44,11 +44,14 @@ def _error(case, x, options, result):
     """The worst error in ULP, over the first rows of a large batch."""
     if case.backward or options.keys() & {"grad_output", "factors"}:
         return None  # gradients cancel, so they have no bound in ULP
-    if case.decodes:
+    definition = next((row[2] for row in reference.CURVES if row[:2] == (case.function, {})), None)
+    if case.family and (options or not definition):
         return None
     if "other" in options:
         return _loss_error(case, x, options, result)
     result = np.asarray(result.double() if hasattr(result, "double") else result).astype(x.dtype)
+    if definition:
+        return reference.ulp_error(result.ravel()[: 10**6], definition(reference.widen(x.ravel()[: 10**6])))
     if "segment_ids" in options:
         return reference.ulp_error(result, reference.by_segment(case.function, x, options["segment_ids"]))
     if x.ndim == 2 and case.axis == -1 and not options:

@@ -92,3 +92,24 @@ def by_segment(name, x, ids):
     for members in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
         exact[members] = function(x[members], 0)
     return exact
+
+
+def sigmoid(x):
+    return np.where(x > 0, 1, np.exp(-abs(x))) / (1 + np.exp(-abs(x)))
+
+
+def softplus(x):
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
+CURVES = [  # name, settings, definition, derivative
+    ("step", {"threshold": 0.5}, lambda x: x >= 0.5, lambda x: x < -np.inf),
+    ("relu", {}, lambda x: np.maximum(x, 0), lambda x: x > 0),
+    ("abs", {}, abs, np.sign),
+    ("hard_tanh", {"low": -2, "high": 0.5}, lambda x: np.clip(x, -2, 0.5), lambda x: (x > -2) & (x < 0.5)),
+    ("sigmoid", {}, sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
+    ("tanh", {}, np.tanh, lambda x: 4 * sigmoid(2 * x) * sigmoid(-2 * x)),
+    ("log_sigmoid", {}, lambda x: -softplus(-x), lambda x: sigmoid(-x)),
+    ("softplus", {}, softplus, sigmoid),
+    ("softplus", {"beta": 0.3}, lambda x: softplus(0.3 * x) / 0.3, lambda x: sigmoid(0.3 * x)),
+]

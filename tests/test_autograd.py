@@ -12,10 +12,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import softmaxx as smx
+from softmaxx import activations as act
+from softmaxx import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 
 LABELS, IDS, KEEP = torch.tensor([1, -100, 3]), torch.tensor([2, 0, 2]), torch.tensor([True, True, False, True])
+NOISE, TREE = smx.NoiseDistribution([1, 2, 3]), nn.HierarchicalSoftmax([1, 2, 3, 9], 4)
 
 # Functions of two 3 x 4 tensors. In those "by" something, a gradient comes from the formula.
 FUNCTIONS = {
@@ -52,6 +55,15 @@ FUNCTIONS = {
     "segment_softmax": lambda x, y: smx.segment_softmax(x + y, IDS),
     "segment_log_softmax": lambda x, y: smx.segment_log_softmax(x + y, IDS),
     "segment_logsumexp": lambda x, y: smx.segment_logsumexp(x + y, IDS)[::2],
+    "elementwise": lambda x, y: act.tanh(act.softplus(x, 0.5) * act.log_sigmoid(y)) + act.relu(x) * act.sigmoid(y),
+    "elementwise by its settings": lambda x, y: act.hard_tanh(act.softplus(x, y[0].exp()), y[1] - 9, y[2]),
+    "maxout of linear": lambda x, y: act.maxout(act.linear(x, y, y[:, 0]), 3),
+    "rbf": lambda x, y: act.rbf(x, y, 0.2),
+    "linear_cross_entropy": lambda x, y: smx.linear_cross_entropy(x, y, IDS, linear_bias=y[:, 0]),
+    "linear_cross_entropy by temperature": lambda x, y: smx.linear_cross_entropy(x, y, IDS, temperature=y[0, 0].exp()),
+    "nce": lambda x, y: smx.nce_loss(x, y, IDS, NOISE, IDS[:2], linear_bias=y[:, 0]),
+    "sampled_softmax": lambda x, y: smx.sampled_softmax_loss(x, y, IDS, NOISE, 1 + 0 * IDS[:, None], reduction="none"),
+    "hierarchical": lambda x, y: torch.func.functional_call(TREE, {"weight": y}, (x, LABELS)),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=list(FUNCTIONS))
 

@@ -1,10 +1,14 @@
 """Fast, accurate softmax, and the losses built on it. The PyTorch modules are in `softmaxx.nn`."""
 
+from softmaxx import activations
+from softmaxx.cpu.sparse import SparseRows
 from softmaxx.generation import LogitsFilter, LogitsSampler
 from softmaxx.ops.calibration import fit_temperature
+from softmaxx.ops.contrasts import sgd_step
 from softmaxx.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.distributions import is_distribution
 from softmaxx.ops.gradients import log_softmax_grad, softmax_grad
+from softmaxx.ops.hierarchical import HierarchicalSoftmax
 from softmaxx.ops.information import (
     distillation_loss,
     distillation_loss_and_grad,
@@ -13,17 +17,33 @@ from softmaxx.ops.information import (
     kl_from_logits,
     kl_from_logits_and_grad,
 )
+from softmaxx.ops.layers import LayerGradients
+from softmaxx.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_and_grad
+from softmaxx.ops.noise import NoiseDistribution
 from softmaxx.ops.running import get_num_threads, set_num_threads
+from softmaxx.ops.sampled import (
+    nce_loss,
+    nce_loss_and_grad,
+    negative_sampling_loss,
+    negative_sampling_loss_and_grad,
+    sampled_softmax_loss,
+    sampled_softmax_loss_and_grad,
+)
 from softmaxx.ops.sampling import filter_logits, sample
 from softmaxx.ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from softmaxx.ops.softmax import log_softmax, logsumexp, softmax, softmax_and_logsumexp
 from softmaxx.ops.token_stats import TokenStats, token_stats
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
+    "HierarchicalSoftmax",
+    "LayerGradients",
     "LogitsFilter",
     "LogitsSampler",
+    "NoiseDistribution",
+    "SparseRows",
     "TokenStats",
+    "activations",
     "cross_entropy",
     "cross_entropy_and_grad",
     "distillation_loss",
@@ -36,14 +56,23 @@ __all__ = [
     "is_distribution",
     "kl_from_logits",
     "kl_from_logits_and_grad",
+    "linear_cross_entropy",
+    "linear_cross_entropy_and_grad",
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",
+    "nce_loss",
+    "nce_loss_and_grad",
+    "negative_sampling_loss",
+    "negative_sampling_loss_and_grad",
     "sample",
+    "sampled_softmax_loss",
+    "sampled_softmax_loss_and_grad",
     "segment_log_softmax",
     "segment_logsumexp",
     "segment_softmax",
     "set_num_threads",
+    "sgd_step",
     "softmax",
     "softmax_and_logsumexp",
     "softmax_grad",

@@ -21,6 +21,7 @@ class Kernel(NamedTuple):
     flushes_subnormals: bool = False
     longest_packed: int = 63  # up to this length, transposing rows costs less than adding up each one's lanes
     cuts_rows: bool = True  # so that threads can share one
+    is_elementwise: bool = False  # it has no rows, so any stretch of memory can serve as one
 
 
 class Argument(NamedTuple):
@@ -31,13 +32,17 @@ class Argument(NamedTuple):
     is_scratch: bool = False
 
 
+def type_code(dtype: np.dtype) -> str:
+    if dtype.kind in "fiub":
+        return dtype.str
+    return "bfloat16" if dtype.isnative else "swapped bfloat16"
+
+
 def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
     lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
     stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
     access: Access = "adjacent" if stride == argument.dtype.itemsize else "strided" if stride else "repeated"
-    bfloat16 = "bfloat16" if argument.dtype.isnative else "swapped bfloat16"
-    dtype = bfloat16 if argument.dtype.name == "bfloat16" else argument.dtype.str
-    return Operand(argument.name, dtype, access, argument.per_row)
+    return Operand(argument.name, type_code(argument.dtype), access, argument.per_row)
 
 
 def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
@@ -83,7 +88,23 @@ def bind(
         flushes_subnormals=kernel.flushes_subnormals and not _needs_subnormals(arguments),
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
-    numbers = [*plan, *(word for size, strides in dimensions for word in (size, *strides))]
+    return _launcher_of([*plan, *(word for size, strides in dimensions for word in (size, *strides))])
+
+
+@functools.cache
+def bind_shares(program: str, variant: Hashable, crew: threads.Crew) -> Callable[..., None]:
+    """For a kernel that walks its operands itself, and takes plain integers too. Each thread runs one share of it."""
+    plan = Plan(*[0] * len(Plan._fields))._replace(
+        run_tile=jit.load(program, variant)("run_share"),
+        team=crew.team,
+        releases_gil=1,
+        tile_threads=crew.threads,
+        tiles=crew.threads,
+    )
+    return _launcher_of(plan)
+
+
+def _launcher_of(numbers: Sequence[int]) -> Callable[..., None]:
     words = threads.aligned_zeros(WORD * len(numbers))
     words[:] = numbers
     return functools.partial(threads.launcher(), words)

@@ -12,6 +12,7 @@ RUN = 4  # vectors that a sweep handles at once
 BAND_ACROSS = 3 * RUN  # columns that a sweep across a wide tile streams at once
 MAX_OPERANDS = 16
 TOP_P_SLACK = 1 - 2.0**-50  # 0.07 * 100 is just over 7, yet 7 of 100 equal entries reach 0.07
+PANEL_VECTORS = 2  # how many vectors of centres the distance kernel holds at once
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
@@ -42,6 +43,14 @@ class Variant(NamedTuple):
     operands: tuple[Operand, ...]
     traffic: Traffic
     last_columns: int  # for packed rows: a power of two that covers the columns in their last vector
+
+
+class MatrixVariant(NamedTuple):
+    """The same for a kernel on whole matrices."""
+
+    job: str
+    compute: str
+    matrix: Operand | None = None  # the one that may have any type and strides
 
 
 class Plan(NamedTuple):

@@ -18,6 +18,7 @@ TILE_ELEMENTS = 8192
 PACKED_TILE_ELEMENTS = 4096
 MOST_TILE_ROWS = 1024
 NARROWEST_STRIP = 128  # rows in a tile whose vectors lie across them
+SHORTEST_STRETCH = 3
 CACHED_BYTES = 4 << 20
 BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
@@ -82,6 +83,15 @@ def arrange(shape: Sequence[int], axes: Sequence[int], strides: Sequence[Sequenc
     reduced = reduced or [single]
     is_short = len(reduced) == 1 and reduced[0].size <= longest_packed
     return Layout("packed" if is_short else "along", kept or [single], reduced)
+
+
+def flat(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:
+    """For entries that are independent. The innermost dimension serves as a row, unless it is very short."""
+    dimensions = _merged([Dimension(size, tuple(each[axis] for each in strides)) for axis, size in enumerate(shape)])
+    if dimensions and dimensions[0].size < SHORTEST_STRETCH:
+        dimensions.sort(key=lambda dimension: -dimension.size)
+    single = Dimension(1, (0,) * len(strides))
+    return Layout("along", dimensions[1:] or [single], dimensions[:1] or [single])
 
 
 def ragged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:

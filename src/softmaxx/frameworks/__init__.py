@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from softmaxx.cpu.calls import Kernel
@@ -22,6 +22,7 @@ class Role(enum.Enum):
     LABELS = enum.auto()  # one integer a row
     PER_CLASS = enum.auto()  # one number for each place along the axis
     LISTS = enum.auto()  # for each row, a dense list along the last axis, whose length sets that of such results
+    SEED = enum.auto()  # one random float64, which stands for an independent one at each entry
 
 
 class Result(NamedTuple):
@@ -73,3 +74,20 @@ class Op:
     @property
     def returned(self) -> list[Result]:
         return [result for result in self.results if not result.is_scratch]
+
+
+PullBack = Callable[[Any], Sequence[Any]]
+
+
+class Routine(NamedTuple):
+    """A function of whole matrices, with one result. Its inputs are arrays or None, and it may take settings by name.
+
+    `forward(crew, needs, *inputs)` returns the result and a PullBack. That takes the result's gradient and gives those
+    of the first `differentiable` inputs, or None where `needs` is False. `formula(tools, *inputs)` gives the result
+    from plain array functions and `formulas.Tools`, for everything else that an Op's formula is for.
+    """
+
+    forward: Callable[..., tuple[Any, PullBack]]
+    formula: Callable[..., Any]
+    differentiable: int
+    is_for_numpy: bool = True  # if not, `forward` takes tensors as they are, on any device

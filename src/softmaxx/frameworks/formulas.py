@@ -1,7 +1,10 @@
-"""What an Op's formula knows of its rows."""
+"""What an Op's formula knows of its rows, and what a Routine's may use."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
 
 from softmaxx.frameworks import Shape
 
@@ -41,7 +44,36 @@ class Rows:
         """How many of each row's rising values are at most each of its targets."""
         raise NotImplementedError
 
+    def frozen(self, values: Any) -> Any:
+        """The same numbers, with no derivative."""
+        raise NotImplementedError
+
+    def uniforms(self, seed: Any, like: Any) -> Any:
+        """Numbers from 0 up to 1, in the shape of `like`, that depend only on a seed in that range."""
+        raise NotImplementedError
+
     def columns(self, values: Any) -> Any:
         """Each entry's place along the one axis."""
         shape = [size if i in self.axes else 1 for i, size in enumerate(values.shape)]
         return self.xp.reshape(self.xp.arange(values.shape[self.axes[0]], device=values.device), shape)
+
+
+class Tools(Protocol):
+    """What a Routine's formula needs that frameworks spell differently."""
+
+    xp: Any
+
+    def constant(self, table: np.ndarray) -> Any:
+        """A table that never changes, on the inputs' device. It is copied there once."""
+
+    def take_rows(self, matrix: Any, ids: Any) -> Any:
+        """matrix[ids], whose gradient is sparse if the call asked for that."""
+
+    def uniforms(self, seed: Any, shape: Shape) -> Any:
+        """As `Rows.uniforms`."""
+
+    def as_ids(self, numbers: Any) -> Any:
+        """Rounded toward 0."""
+
+    def by_tiles(self, function: Callable[[slice], Any], rows: int, tile_rows: int) -> Any:
+        """A function's results for each slice of the rows, joined. Autograd keeps none of its temporaries."""

@@ -64,6 +64,8 @@ def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> calls
     strides = _spread(array, aligned)
     if array.shape == geometry.shape == aligned:  # keeps the strides of lone axes, which tell how it was sliced
         strides = array.strides
+    if op.role(array.name) is Role.SEED:  # never followed: they tell a kernel each entry's place in C order
+        strides = tuple(array.dtype.itemsize * math.prod(geometry.shape[i + 1 :]) for i in range(len(aligned)))
     per_row = op.role(array.name) in (Role.PER_ROW, Role.LABELS, Role.LISTS)
     return calls.Argument(array.name, array.dtype, strides, per_row)
 
@@ -72,9 +74,14 @@ def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool)
     dtype = np.dtype(geometry.dtype_of(result))
     strides = tuple(each * dtype.itemsize for each in result_strides(geometry, result, x_strides, keepdims))
     array = Array(result.name, geometry.shape_of(result, keepdims), strides, dtype)
+    return array, _result_argument(geometry, result, array)
+
+
+def _result_argument(geometry: Geometry, result: Result, array: Array) -> calls.Argument:
+    strides = array.strides
     if result.extent in ("rows", "total"):
         strides = _spread(array, geometry.row_shape if result.extent == "rows" else (1,) * len(geometry.shape))
-    return array, calls.Argument(result.name, dtype, strides, result.extent != "entries", result.is_scratch)
+    return calls.Argument(result.name, array.dtype, strides, result.extent != "entries", result.is_scratch)
 
 
 def bind(
@@ -97,10 +104,10 @@ def bind(
     layout = _layout(op, geometry, arguments)
     if len(arrays) > len(inputs):
         results[0] = out = arrays[-1]
-        check_out(out, geometry)
-        arguments[len(inputs)] = calls.Argument("out", out.dtype, out.strides, False)
+        check_out(out, geometry, op.results[0])
+        arguments[len(inputs)] = _result_argument(geometry, op.results[0], out)
         natural, layout = layout, _layout(op, geometry, arguments)
-        if [size for size, _ in layout.reduced] != [size for size, _ in natural.reduced]:
+        if geometry.axes and [size for size, _ in layout.reduced] != [size for size, _ in natural.reduced]:
             return None  # these fix the order of a row's sum, which `out` must not change
 
     run = None if 0 in geometry.shape else bind_kernel(op.kernel, np.dtype(geometry.work_dtype), layout, arguments)
@@ -121,16 +128,19 @@ def _run_with_scratch(run: Callable[..., None], size: int, dtype: np.dtype, *ope
 
 
 def _layout(op: Op, geometry: Geometry, arguments: Sequence[calls.Argument]) -> rows.Layout:
-    return rows.arrange(geometry.shape, geometry.axes, [each.strides for each in arguments], op.kernel.longest_packed)
+    strides = [each.strides for each in arguments]
+    if op.kernel.is_elementwise:
+        return rows.flat(geometry.shape, strides)
+    return rows.arrange(geometry.shape, geometry.axes, strides, op.kernel.longest_packed)
 
 
-def check_out(out: Array, geometry: Geometry) -> None:
-    shapes.check_out(out.shape, type_name(out.dtype), geometry)
-    if 0 not in out.shape and _overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
+def check_out(out: Array, geometry: Geometry, result: Result) -> None:
+    shapes.check_out(out.shape, type_name(out.dtype), geometry, result)
+    if 0 not in out.shape and overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
         raise ValueError(f"out has strides of {out.strides} bytes, so its entries share memory; pass a fresh array")
 
 
-def _overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
+def overlaps_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
     dimensions = sorted((abs(stride), size) for size, stride in zip(shape, strides, strict=True) if size > 1)
     extent, nested = itemsize, True
     for stride, size in dimensions:

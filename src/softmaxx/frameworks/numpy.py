@@ -13,6 +13,14 @@ from softmaxx.frameworks.numpy_buffers import allocator
 from softmaxx.frameworks.numpy_groups import apply_to_groups as apply_to_groups
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
 from softmaxx.frameworks.numpy_random import generator
+from softmaxx.frameworks.numpy_routines import add_rows as add_rows
+from softmaxx.frameworks.numpy_routines import as_operand as as_operand
+from softmaxx.frameworks.numpy_routines import cast as cast
+from softmaxx.frameworks.numpy_routines import crew as crew
+from softmaxx.frameworks.numpy_routines import default_float as default_float
+from softmaxx.frameworks.numpy_routines import factors as factors
+from softmaxx.frameworks.numpy_routines import linear as linear
+from softmaxx.frameworks.numpy_routines import perform as perform
 
 xp = np
 
@@ -79,7 +87,7 @@ def to_numpy(array: Any) -> Any:
 
 def dtype_name(dtype: Any) -> str | None:
     try:
-        return np.dtype(dtype).name
+        return layouts.type_name(np.dtype(dtype).newbyteorder("="))
     except (TypeError, ValueError, SyntaxError):
         return None
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from numpy.exceptions import AxisError
 
 from softmaxx.frameworks import Axis, Op, Result, Role, Shape
@@ -48,6 +49,21 @@ class Geometry(NamedTuple):
 def check_real(name: str, dtype: str) -> None:
     if dtype not in REALS:
         raise TypeError(f"{name} has dtype {dtype}; pass integers, booleans or one of {', '.join(FLOATS)}")
+
+
+def check_ids(name: str, ids: np.ndarray, classes: int, ignored: int | None = None) -> None:
+    """That they are integers from 0 up to `classes`, or `ignored`."""
+    if ids.dtype.kind not in "biu" and ids.size:
+        raise TypeError(f"{name} has dtype {ids.dtype}; pass integers")
+    if not ids.size or (ids.min() >= 0 and int(ids.max()) < classes):
+        return
+    values = ids.astype(np.float64)
+    is_bad = ((values < 0) | (values >= classes)) & (values != ignored)
+    if is_bad.any():
+        index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
+        mend = f"labels for {classes} classes run from 0 to {classes - 1}"
+        mend += "" if ignored is None else f", and {ignored} leaves a row out"
+        raise ValueError(f"{name} is {ids[index]} at index {index}; {mend}")
 
 
 def work_type(*dtypes: str) -> str:
@@ -164,6 +180,7 @@ def _lists(op: Op, given: Input, geometry: Geometry) -> Shape:
 _ALIGNERS = {
     Role.LISTS: _lists,
     Role.BROADCAST: _broadcast,
+    Role.SEED: _broadcast,
     Role.WIDENING: _broadcast,
     Role.MATCHING: _matching,
     Role.PROBABILITIES: _probabilities,
@@ -173,8 +190,8 @@ _ALIGNERS = {
 }
 
 
-def check_out(shape: Shape, dtype: str, geometry: Geometry) -> None:
-    if shape != geometry.shape:
-        raise ValueError(f"out has shape {shape}; it needs the result's, {geometry.shape}")
+def check_out(shape: Shape, dtype: str, geometry: Geometry, result: Result) -> None:
+    if shape != geometry.shape_of(result, keepdims=False):
+        raise ValueError(f"out has shape {shape}; it needs the result's, {geometry.shape_of(result, keepdims=False)}")
     if dtype != geometry.dtype:
         raise TypeError(f"out has dtype {dtype}; it needs the result's, {geometry.dtype}")

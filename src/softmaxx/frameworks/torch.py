@@ -29,8 +29,16 @@ from softmaxx.frameworks.numpy_inputs import as_array
 from softmaxx.frameworks.torch_calls import Call, is_watched
 from softmaxx.frameworks.torch_cpu import SHORTCUTS
 from softmaxx.frameworks.torch_memory import PLAIN_TYPES, address_of, as_numpy, describe, is_plain
+from softmaxx.frameworks.torch_routines import add_rows as add_rows
+from softmaxx.frameworks.torch_routines import cast as cast
+from softmaxx.frameworks.torch_routines import crew as crew
+from softmaxx.frameworks.torch_routines import default_float as default_float
+from softmaxx.frameworks.torch_routines import factors as factors
+from softmaxx.frameworks.torch_routines import linear as linear
+from softmaxx.frameworks.torch_routines import perform as perform
 
 xp = torch
+_SHARED_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -85,6 +93,15 @@ def beside(x: Tensor, name: str, value: Any) -> Any:
     return torch.from_numpy(native).to(x.device, non_blocking=True)
 
 
+def as_operand(x: Tensor, name: str, value: Any) -> Tensor:
+    """An input of a Routine. A NumPy matrix is shared if it can be, as a call may touch only a few of its rows."""
+    is_shareable = type(value) is np.ndarray and value.ndim == 2 and value.flags.carray and value.dtype in _SHARED_TYPES
+    tensor = beside(x, name, torch.from_numpy(value) if is_shareable and x.is_cpu else value)
+    tensor = tensor if isinstance(tensor, Tensor) else x.new_tensor(tensor, dtype=torch.float64)
+    shapes.check_real(name, torch_calls.dtype_name(tensor.dtype))
+    return tensor
+
+
 def _converted(call: Call, values: Sequence[Any]) -> list[Any]:
     return [beside(values[0], name, value) for name, value in zip(call.names, values, strict=True)]
 
@@ -105,12 +122,6 @@ def _evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
     return kernels.launch(*scanned)
 
 
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Traced directly, this is always True in PyTorch 2.11."""
-    return torch.compiler.is_exporting()
-
-
 def _is_functionalized() -> bool:
     """PyTorch has no rule for an autograd.Function under this transform."""
     functorch = torch._C._functorch
@@ -119,7 +130,7 @@ def _is_functionalized() -> bool:
 
 def _evaluate_watched(call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
     is_compiling, is_transformed = is_dynamo_compiling(), _are_functorch_transforms_active()
-    is_portable = _is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
+    is_portable = torch_calls.is_exporting() or torch.jit.is_tracing()  # such a graph must run without us
     if is_portable or forward_ad._current_level >= 0 or not torch_operator.has_kernel(call, values[0]):
         return call.by_formula(*values)
     if is_transformed and not is_compiling and not _is_functionalized():
@@ -140,9 +151,9 @@ def _evaluate_into(out: Any, call: Call, *given: Any) -> tuple[Tensor, ...]:
     if is_grad_enabled() and any(tensor.requires_grad for tensor in (out, *tensors)):
         raise ValueError("out cannot record the gradient that this call needs; leave it out, or use torch.no_grad()")
     geometry = call.measure(call.outlines(values))
-    shapes.check_out(tuple(out.shape), torch_calls.dtype_name(out.dtype), geometry)
+    shapes.check_out(tuple(out.shape), torch_calls.dtype_name(out.dtype), geometry, call.op.results[0])
     if not is_watched() and all(address_of(tensor) for tensor in (out, *tensors)):
-        layouts.check_out(describe("out", out.shape, out.stride(), out.dtype), geometry)
+        layouts.check_out(describe("out", out.shape, out.stride(), out.dtype), geometry, call.op.results[0])
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("out was made in inference mode, so it is read-only here; pass a clone")
         scanned = torch_cpu.scan(call._replace(names=(*call.names, "out")), [*values, out])

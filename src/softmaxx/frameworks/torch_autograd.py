@@ -42,7 +42,7 @@ def save(ctx: Any, call: Call, values: Sequence[Any], results: Sequence[Tensor],
     ctx.save_for_backward(*[None if type(value) is float else value for value in kept])
 
 
-def _pull_back(function: Callable[..., Any], inputs: list[Tensor], upstream: Sequence[Tensor]) -> Sequence[Any]:
+def pull_back_eagerly(function: Callable[..., Any], inputs: list[Tensor], upstream: Sequence[Tensor]) -> Sequence[Any]:
     creates_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         aliases = [each.view_as(each) for each in inputs]  # or one input could get the gradient of another
@@ -77,7 +77,9 @@ class _Derivation:
         return gradient.reshape(self.saved[name].shape) if lacks_axes else gradient
 
 
-def gradients(ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_back: Any = _pull_back) -> list[Any]:
+def gradients(
+    ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_back: Any = pull_back_eagerly
+) -> list[Any]:
     """Autograd itself sums each over the axes along which its input was broadcast, and converts its type."""
     call, needs, uses_kernels, names, floats = ctx.notes
     kept = zip(names, ctx.saved_tensors, floats, strict=True)
@@ -175,7 +177,7 @@ class Transformable(torch.autograd.Function):
         """The batch becomes a new first axis of rows."""
         op, dims = call.op, in_dims[2:]
         varies = [name for name, dim in zip(call.names, dims, strict=True) if dim is not None]
-        if op.mixes_rows or any(op.role(name) is Role.PER_CLASS for name in varies):
+        if op.mixes_rows or "seed" in call.names or any(op.role(name) is Role.PER_CLASS for name in varies):
             return torch.vmap(call.by_formula, dims)(*values), 0
         batches = list(map(functools.partial(_batch_first, info.batch_size), values, dims))
         inputs = [outline(name, batch) for name, batch in zip(call.names, batches, strict=True)]

@@ -1,5 +1,6 @@
 """A call on tensors, and the portable way to run it: its op's formula, on the tensors' own device."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from softmaxx.cpu import splitmix
 from softmaxx.frameworks import Axis, Op, Role, shapes
 from softmaxx.frameworks.formulas import Rows
 
@@ -24,6 +26,12 @@ def is_watched() -> bool:
     )
 
 
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Traced directly, this is always True in PyTorch 2.11."""
+    return torch.compiler.is_exporting()
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -32,6 +40,12 @@ def outline(name: str, value: Tensor | float) -> shapes.Input:
     if isinstance(value, Tensor):
         return shapes.Input(name, tuple(value.shape), dtype_name(value.dtype))
     return shapes.Input(name, (), "float64")
+
+
+def seeded_uniforms(seed: Tensor, shape: Sequence[int]) -> Tensor:
+    """The kernels' numbers. A generator would need the seed on the host."""
+    places = torch.arange(math.prod(shape), device=seed.device).reshape(shape)
+    return splitmix.uniforms(seed, places, torch.int64, torch.float64)
 
 
 class TensorRows(Rows):
@@ -43,6 +57,12 @@ class TensorRows(Rows):
 
     def search(self, rising: Tensor, targets: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), targets.contiguous(), right=True)
+
+    def frozen(self, values: Tensor) -> Tensor:
+        return values.detach()
+
+    def uniforms(self, seed: Tensor, like: Tensor) -> Tensor:
+        return seeded_uniforms(seed, like.shape)
 
 
 class Call(NamedTuple):
@@ -85,4 +105,4 @@ class Call(NamedTuple):
 def _for_formula(op: Op, name: str, value: Tensor, work: torch.dtype) -> Tensor:
     if op.role(name) is Role.LABELS:  # no label may wrap round to ignore_index
         return value.long().clamp(min=-1) if value.dtype == torch.uint64 else value.long()
-    return value if name == "where" or op.role(name) is Role.LISTS else value.to(work)
+    return value if name == "where" or op.role(name) in (Role.LISTS, Role.SEED) else value.to(work)

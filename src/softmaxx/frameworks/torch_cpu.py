@@ -26,18 +26,22 @@ _guards: Any = torch._C._dynamo.guards
 _empty_strided = _guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
 
 
+def crew(team: int, chosen_count: int | None) -> threads.Crew:
+    """Given PyTorch's thread count, and ours if the user has set it."""
+    return threads.Crew(min(team, chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
+
+
 @functools.lru_cache(layouts.MOST_REMEMBERED)
 def prepare(key: Key) -> Prepared:
     """The function is None if the last input is "out", and must be filled by a copy."""
     (op, names, axis, dtype, keepdims), team, chosen_count, default_float, *described = key
     arrays = [describe(name, *each) for name, each in zip(names, described, strict=True)]
-    crew = threads.Crew(min(team, chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
-    binding = layouts.bind_on_cpu(crew, op, arrays, axis, dtype, keepdims, dtype_name(default_float))
+    binding = layouts.bind_on_cpu(
+        crew(team, chosen_count), op, arrays, axis, dtype, keepdims, dtype_name(default_float)
+    )
     if binding is None:
         return None, []
-    fresh = [
-        (array, result) for array, result in zip(binding.results, op.returned, strict=True) if array.name not in names
-    ]
+    fresh = list(zip(binding.results, op.returned, strict=True))[names[-1] == "out" :]
     if binding.run is None:
         return (lambda *addresses: None), [functools.partial(_filled, array, result.empty) for array, result in fresh]
     return binding.run, [_allocator(array) for array, _ in fresh]

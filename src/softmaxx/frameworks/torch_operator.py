@@ -25,12 +25,15 @@ def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:
         return call.by_formula(*values)
     one = values[0].new_ones((), dtype=torch.float64)  # a product keeps a float that varies out of the graph
     tensors = [value if isinstance(value, Tensor) else one * value for value in values]
-    axes = None if call.axis is None else list(call.axis) if isinstance(call.axis, tuple) else [call.axis]
+    axes = (
+        None if call.axis is None else [len(call.axis), *call.axis] if isinstance(call.axis, tuple) else [1, call.axis]
+    )
     return tuple(_operator(tensors, call.op.name, " ".join(call.names), axes, call.dtype, call.keepdims))
 
 
 def _call_from(op: str, names: str, axes: Sequence[int] | None, dtype: str | None, keepdims: bool) -> Call:
-    axis = None if axes is None else axes[0] if len(axes) == 1 else tuple(axes)
+    """The axes follow their count: PyTorch's autograd wrapper mistakes an empty list for one of tensors."""
+    axis = None if axes is None else axes[1] if axes[0] == 1 else tuple(axes[1:])
     return Call(OPS[op], tuple(names.split()), axis, dtype, keepdims)
 
 

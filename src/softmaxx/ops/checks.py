@@ -1,6 +1,7 @@
 """Checks of arguments that several functions share."""
 
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,22 @@ def integer(name: str, value: Any, wanted: str = "an integer") -> int:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__") or np.ndim(value):
         raise TypeError(f"{name} is {value!r}; pass {wanted}")
     return operator.index(value)
+
+
+def real(name: str, value: Any, wanted: str = "a number") -> float:
+    if type(value) is not float and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} is {value!r}; pass {wanted}")
+    return float(value)
+
+
+def size(name: str, value: Any) -> int:
+    if (number := integer(name, value)) < 1:
+        raise ValueError(f"{name} is {number}; pass 1 or more")
+    return number
+
+
+def draws(num_samples: Any) -> int:
+    return 1 if num_samples is None else size("num_samples", num_samples)
 
 
 def axis(value: Any) -> Axis:
@@ -48,6 +65,21 @@ def host_array(name: str, value: Any) -> np.ndarray:
     if values is None and value is not None:
         raise TypeError(f"{name} has no values to look at here; call this outside of compiled or transformed code")
     return real_array(name, values)
+
+
+def counts(value: Any) -> np.ndarray:
+    """How often each class occurs, in float64."""
+    values = np.ma.filled(host_array("counts", value).astype(np.float64), 0)
+    if values.ndim != 1 or not values.size:
+        raise ValueError(f"counts has shape {values.shape}; pass one number for each class")
+    is_valid = (values >= 0) & (values < math.inf)
+    if not is_valid.all():
+        raise ValueError(
+            f"counts is {values[is_valid.argmin()]} at index {is_valid.argmin()}; each must be finite and 0 or more"
+        )
+    if not values.any():
+        raise ValueError("counts is all 0; at least one class must occur")
+    return values
 
 
 def present(**inputs: Any) -> dict[str, Any]:
@@ -86,8 +118,8 @@ def _is_positive(value: Any) -> Any:
     return (value > 0) & (value < math.inf)
 
 
-def temperature(value: Any, x: Any) -> dict[str, Any]:
-    """The temperature as an input of an op on x, or nothing if it is 1."""
+def positive(name: str, value: Any, x: Any) -> dict[str, Any]:
+    """A factor as an input of an op on x, or nothing if it is 1."""
     if type(value) is not float or not 0 < value < math.inf:
-        value = in_range("temperature", value, x, _is_positive, "it must be finite and above 0")
-    return {} if type(value) is float and value == 1 else {"temperature": value}
+        value = in_range(name, value, x, _is_positive, "it must be finite and above 0")
+    return {} if type(value) is float and value == 1 else {name: value}

@@ -2,18 +2,17 @@
 
 import functools
 import math
-import numbers
 from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Op, Role
+from softmaxx.frameworks import Op, Role, shapes
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, read_logits
 from softmaxx.ops.gradients import by_temperature
-from softmaxx.ops.losses import ROLES, LossOps, Terms, for_reduction, loss_ops, scaled, scaled_by_upstream
+from softmaxx.ops.losses import ROLES, LossOps, Terms, check_reduction, loss_ops, scaled, scaled_by_upstream
 from softmaxx.ops.softmax import LOG_SOFTMAX
 
 
@@ -53,7 +52,7 @@ def _terms(
     return Terms(xp.where(is_flat, math.inf, losses), gradient)
 
 
-def _row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_index: Any = None, **others: Any) -> Any:
+def row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_index: Any = None, **others: Any) -> Any:
     """As in PyTorch, class weights count for labels but not for probabilities."""
     xp = rows.xp
     if ignore_index is None:
@@ -92,7 +91,7 @@ CROSS_ENTROPY = {  # by whether the target is labels, and the reduction
         "logits",
         _ROLES | {"target": Role.LABELS if has_labels else Role.PROBABILITIES},
         functools.partial(_derivatives, has_labels),
-        _row_weights,
+        row_weights,
     )
     for has_labels in (False, True)
 }
@@ -195,17 +194,20 @@ def _arguments(
     has_labels, others = target.ndim != rank, {"target": target}
     if not (where is weight is sample_weight is None):
         others |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
-    others |= checks.temperature(temperature, logits)
-    if has_labels:
-        others["ignore_index"] = float(checks.integer("ignore_index", ignore_index))
-    if type(label_smoothing) is not float and not isinstance(label_smoothing, numbers.Real):
-        raise TypeError(f"label_smoothing is {label_smoothing!r}; pass a number from 0 to 1")
-    if label_smoothing != 0:
-        if not 0 < float(label_smoothing) <= 1:
-            raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
-        others["label_smoothing"] = float(label_smoothing)
+    others |= checks.positive("temperature", temperature, logits)
+    others |= label_options(has_labels, ignore_index, label_smoothing)
     axis = -1 if axis is None else checks.integer("axis", axis)
-    return for_reduction(CROSS_ENTROPY[has_labels], reduction), logits, others, axis
+    return CROSS_ENTROPY[has_labels][check_reduction(reduction)], logits, others, axis
+
+
+def label_options(has_labels: bool, ignore_index: Any, label_smoothing: Any) -> dict[str, Any]:
+    options = {"ignore_index": float(checks.integer("ignore_index", ignore_index))} if has_labels else {}
+    if type(label_smoothing) is not float or label_smoothing != 0:
+        smoothing = checks.real("label_smoothing", label_smoothing, "a number from 0 to 1")
+        if not 0 <= smoothing <= 1:
+            raise ValueError(f"label_smoothing is {label_smoothing}; pass a number from 0 to 1")
+        options |= {"label_smoothing": smoothing} if smoothing else {}
+    return options
 
 
 def explain_nan(loss: Any, logits: Any, others: dict[str, Any], axis: int) -> None:
@@ -221,12 +223,5 @@ def _check_labels(logits: Any, others: dict[str, Any], axis: int) -> None:
     labels = framework_of(type(target)).peek(target)
     if labels is None or "ignore_index" not in others or not -logits.ndim <= axis < logits.ndim:
         return
-    labels, classes, ignored = np.asarray(labels), logits.shape[axis], int(others["ignore_index"])
-    if labels.dtype.kind not in "biu" or (labels.min(initial=0) >= 0 and int(labels.max(initial=0)) < classes):
-        return
-    values = labels.astype(np.float64)
-    is_bad = ((values < 0) | (values >= classes)) & (values != ignored)
-    if is_bad.any():
-        index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
-        mend = f"labels for {classes} classes run from 0 to {classes - 1}, and {ignored} leaves a row out"
-        raise ValueError(f"target is {labels[index]} at index {index}; {mend}")
+    if np.asarray(labels).dtype.kind in "biu":
+        shapes.check_ids("target", np.asarray(labels), logits.shape[axis], int(others["ignore_index"]))

@@ -10,7 +10,7 @@ from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, read_logits
 from softmaxx.ops.gradients import by_temperature
-from softmaxx.ops.losses import LossOps, Terms, for_reduction, loss_ops, scaled
+from softmaxx.ops.losses import LossOps, Terms, check_reduction, loss_ops, scaled
 
 
 def _entropy_terms(rows: Rows, x: Any, where: Any = None, temperature: Any = 1.0) -> Terms:
@@ -70,7 +70,7 @@ def _run(op: Any, x: Any, others: dict[str, Any], axis: Axis) -> Any:
 
 
 def _options(x: Any, temperature: Any, **inputs: Any) -> dict[str, Any]:
-    return checks.present(**inputs) | checks.temperature(temperature, x)
+    return checks.present(**inputs) | checks.positive("temperature", temperature, x)
 
 
 def entropy_from_logits(logits: Any, axis: Axis = -1, *, temperature: Any = 1.0, where: Any = None) -> Any:
@@ -120,7 +120,7 @@ def distillation_loss(
     those of `cross_entropy`. A teacher that requires a gradient gets one.
     """
     others = {"teacher": teacher} | _options(student, temperature, sample_weight=sample_weight)
-    return _run(for_reduction(_DIVERGENCES["student"], reduction).value, student, others, -1)
+    return _run(_DIVERGENCES["student"][check_reduction(reduction)].value, student, others, -1)
 
 
 def distillation_loss_and_grad(
@@ -134,5 +134,5 @@ def distillation_loss_and_grad(
 ) -> tuple[Any, Any]:
     """`distillation_loss`, and its gradient with respect to `student` times `grad_scale`."""
     others = scaled({"teacher": teacher} | _options(student, temperature, sample_weight=sample_weight), grad_scale)
-    grad, loss = _run(for_reduction(_DIVERGENCES["student"], reduction).grad_and_value, student, others, -1)
+    grad, loss = _run(_DIVERGENCES["student"][check_reduction(reduction)].grad_and_value, student, others, -1)
     return loss, grad

@@ -45,6 +45,11 @@ def _row_formula(
     return gradient + [times(rows, weights, terms.losses)] * (LOSSES in results)
 
 
+def share_of(xp: Any, total_weight: Any) -> Any:
+    """What turns a sum into a mean, which over nothing is 0."""
+    return xp.where(total_weight == 0, 0.0, 1 / xp.where(total_weight == 0, 1.0, total_weight))
+
+
 def _total_formula(
     by_row: LossOps,
     row_weights: Callable[..., Any] | None,
@@ -57,8 +62,7 @@ def _total_formula(
     xp, grad_scale, share = rows.xp, others.pop("grad_scale", 1.0), 1.0
     if row_weights is not None:
         weights = others.get("sample_weight", 1.0) * row_weights(rows, x, **others)
-        divisor = xp.sum(xp.ones_like(rows.first(x)) * weights)
-        share = xp.where(divisor == 0, 0.0, 1 / xp.where(divisor == 0, 1.0, divisor))
+        share = share_of(xp, xp.sum(xp.ones_like(rows.first(x)) * weights))
 
     def run(op: Op, **more: Any) -> Any:
         return framework_of(type(x)).apply(op, x, others | more, rows.axes, None, None, True)
@@ -110,10 +114,10 @@ def loss_ops(
     }
 
 
-def for_reduction(choices: Mapping[str, LossOps], reduction: Any) -> LossOps:
-    if not isinstance(reduction, str) or reduction not in choices:
+def check_reduction(reduction: Any) -> str:
+    if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction is {reduction!r}; pass "mean", "sum" or "none"')
-    return choices[reduction]
+    return reduction
 
 
 def scaled(others: dict[str, Any], grad_scale: Any) -> dict[str, Any]:

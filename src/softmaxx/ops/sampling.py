@@ -111,9 +111,7 @@ def sample(
     """
     logits, others = _arguments(logits, where, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     framework = framework_of(type(logits))
-    draws = 1 if num_samples is None else checks.integer("num_samples", num_samples)
-    if draws < 1:
-        raise ValueError(f"num_samples is {draws}; pass 1 or more, or None")
+    draws = checks.draws(num_samples)
     others["uniforms"], others["draws"] = framework.uniforms(logits, (*logits.shape[:-1], draws), rng), float(draws)
     op = _SAMPLE_WITH_LOGS if return_log_prob else _SAMPLE
     *results, fault = framework.apply(op, logits, others, -1, None, None, False)

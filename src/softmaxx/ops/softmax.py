@@ -240,7 +240,7 @@ def _normalise(
     if check_finite:
         _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
-        others |= checks.temperature(temperature, x)
+        others |= checks.positive("temperature", temperature, x)
     return framework.apply(op, x, others, checks.axis(axis), checks.float_dtype(dtype, framework), out, False)
 
 

@@ -80,7 +80,7 @@ def token_stats(logits: Any, target: Any = None, *, top_k: int | None = 0, tempe
     logits, top_k = checks.vocabulary(logits), 0 if top_k is None else checks.integer("top_k", top_k)
     if not 0 <= top_k <= logits.shape[-1]:
         raise ValueError(f"top_k is {top_k}; pass a count from 0 to the {logits.shape[-1]} entries of a row")
-    framework, others = framework_of(type(logits)), checks.temperature(temperature, logits)
+    framework, others = framework_of(type(logits)), checks.positive("temperature", temperature, logits)
     if target is not None:
         others |= {"target": checks.array("target", target, logits), "ignore_index": float(IGNORED)}
     if top_k:

@@ -72,6 +72,7 @@ class Value:
     __lshift__, __rshift__ = _operator("", "shl"), _operator("", "ashr", "lshr")
     __and__ = __rand__ = _operator("", "and_")
     __or__ = __ror__ = _operator("", "or_")
+    __xor__ = _operator("", "xor")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from decimal import Decimal
@@ -13,7 +12,7 @@ import numpy as np
 
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.simd import F64, I32, Value, fma, minimum, residual, where
-from softmaxx.cpu.polynomials import LN2, exp2_slope, high_and_low
+from softmaxx.cpu.polynomials import LN2, LOG2_E, atanh_tail, exp2_slope, high_and_low
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -66,16 +65,41 @@ def expm1_near_zero(x: Value, tolerance: float) -> Value:
     return x * polynomial(x, slope)
 
 
+def decay(x: Value, tolerance: float) -> Value:
+    """exp(-x) for x >= 0, with exp2's error. It is lifted on the way, so that it reaches the subnormal range."""
+    lift = np.finfo(x.dtype).nmant + 3
+    return exp2(x, high_and_low(-LOG2_E, x.dtype), x.full(rounder(x.dtype) + lift), tolerance) * 2.0**-lift
+
+
+def expm1_of_twice(x: Value, tolerance: float) -> Value:
+    """exp(2 * x) - 1 for x from 0 to 40. The error is `tolerance`, relative, plus 2 ULP."""
+    info = np.finfo(x.dtype)
+    anchor = 1.5 * 2.0**info.nmant + (info.maxexp - 1)  # leaves a power of two's exponent field in the low bits
+    rounded = fma(x, float(2 * LOG2_E), anchor)
+    high = round(float(LN2) * 2**16) / 2**17  # so short that its multiples are exact
+    rest = fma(rounded - anchor, -float(LN2 / 2 - Decimal(high)), fma(rounded - anchor, -high, x))
+    slope = [each * (2 / float(LN2)) ** (k + 1) for k, each in enumerate(exp2_slope(0.5, tolerance / 4))]
+    power = (rounded.bits << info.nmant).view(x.dtype)
+    return fma(power, fma(rest * rest, polynomial(rest, slope[1:]), rest + rest), power - 1.0)
+
+
+def log1p_up_to_one(x: Value, tolerance: float) -> Value:
+    """log(1 + x) for x from 0 to 1. The error is `tolerance`, relative, plus 1.5 ULP."""
+    return _log1p_by_atanh(x, atanh_tail(1 / 9, tolerance))
+
+
+def _log1p_by_atanh(x: Value, tail: Sequence[float]) -> Value:
+    ratio = x / (x + 2.0)  # log(1 + x) = 2 atanh(ratio)
+    square = ratio * ratio
+    return fma(ratio, fma(square, polynomial(square, tail), -x), x)
+
+
 def log(high: Value, low: Value, tolerance: float) -> Value:
     """log(high + low) in float64, for a positive normal `high`. The error is `tolerance`, relative, plus 1 ULP."""
     exponent = (high.bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> 52
     mantissa = (high.bits - (exponent << 52)).view(F64)
     excess = fma(low, power_of_two(minimum(1023, simd.maximum(-1022, -exponent))), mantissa - 1.0)
-    ratio = excess / (excess + 2.0)  # log(mantissa) = 2 atanh(ratio), and ratio**2 < 0.03
-    terms = next(k for k in itertools.count(1) if 0.03 ** (k + 1) / (2 * k + 3) < tolerance)
-    square = ratio * ratio
-    series = polynomial(square, [2 / (2 * k + 3) for k in range(terms)])
-    log_mantissa = fma(ratio, fma(square, series, -excess), excess)
+    log_mantissa = _log1p_by_atanh(excess, atanh_tail(0.03, tolerance))
     whole, (ln2_high, ln2_low) = exponent.to(I32).to(F64), high_and_low(LN2, F64)
     return fma(whole, ln2_high, fma(whole, ln2_low, log_mantissa))
 

@@ -1,4 +1,4 @@
-"""PyTorch modules. Those named as in torch.nn take its arguments, so only the import has to change."""
+"""The softmax family and its losses as modules."""
 
 from typing import Any
 
@@ -6,8 +6,6 @@ import torch
 from torch import Tensor
 
 import softmaxx
-
-__all__ = ["CrossEntropyLoss", "DistillationLoss", "LogSoftmax", "Softmax"]
 
 
 @torch.fx.wrap  # each of these is one node to torch.fx

@@ -1,0 +1,22 @@
+"""SplitMix64 as a function of a counter, for any int64 type whose arithmetic wraps: vectors, or tensors."""
+
+from typing import Any
+
+_BITS = 53
+_STEP, _ROUNDS = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+
+
+def _shifted(words: Any, shift: int) -> Any:
+    return words >> shift & (1 << 64 - shift) - 1
+
+
+def _scrambled(words: Any) -> Any:
+    for shift, factor in _ROUNDS:
+        words = (words ^ _shifted(words, shift)) * factor
+    return words ^ _shifted(words, 31)
+
+
+def uniforms(seed: Any, places: Any, int64: Any, float64: Any) -> Any:
+    """A float64 from 0 up to 1 for each place, given a seed in that range."""
+    words = _scrambled(_scrambled((seed * 2.0**_BITS).to(int64)) + places * _STEP)
+    return _shifted(words, 64 - _BITS).to(float64) * 2.0**-_BITS

@@ -1,0 +1,125 @@
+"""Output layers for large vocabularies. Each holds its matrix, and gives the loss of hidden vectors and targets."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import softmaxx
+from softmaxx.ops import checks
+from softmaxx.ops.cross_entropy import IGNORED
+from softmaxx.ops.hierarchical import TreeLayer
+from softmaxx.ops.huffman import Tree
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """See `softmaxx.linear_cross_entropy`. The layer itself is `linear`, as in torch.nn's."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        device: Any = None,
+        dtype: Any = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.linear = torch.nn.Linear(in_features, num_classes, bias, device, dtype)
+        self.register_buffer("weight", weight)
+        self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return softmaxx.linear_cross_entropy(
+            input,
+            self.linear.weight,
+            target,
+            linear_bias=self.linear.bias,
+            weight=self.weight,
+            ignore_index=IGNORED if self.ignore_index is None else self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            reduction=self.reduction,
+        )
+
+
+class _NoiseLoss(torch.nn.Module):
+    """`linear` gives every class's score. With `sparse`, its parameters get sparse gradients."""
+
+    function: ClassVar[Callable[..., Tensor]]
+
+    def __init__(
+        self,
+        in_features: int,
+        noise: softmaxx.NoiseDistribution,
+        negatives: int,
+        *,
+        bias: bool = False,
+        sparse: bool = False,
+        reduction: str = "mean",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.linear = torch.nn.Linear(in_features, len(noise), bias, device, dtype)
+        self.noise, self.negatives, self.sparse, self.reduction = noise, negatives, sparse, reduction
+
+    def forward(self, input: Tensor, target: Tensor, negatives: Tensor | None = None) -> Tensor:
+        return type(self).function(
+            input,
+            self.linear.weight,
+            target,
+            self.noise,
+            self.negatives if negatives is None else negatives,
+            linear_bias=self.linear.bias,
+            reduction=self.reduction,
+            sparse=self.sparse,
+        )
+
+
+class SampledSoftmaxLoss(_NoiseLoss):
+    function = softmaxx.sampled_softmax_loss
+
+
+class NCELoss(_NoiseLoss):
+    function = softmaxx.nce_loss
+
+
+class NegativeSamplingLoss(_NoiseLoss):
+    function = softmaxx.negative_sampling_loss
+
+
+class HierarchicalSoftmax(TreeLayer, torch.nn.Module):
+    """See `softmaxx.HierarchicalSoftmax`. The `state_dict` holds the tree too, which loads with the weights."""
+
+    def __init__(
+        self,
+        counts: Any,
+        dim: int,
+        *,
+        sparse: bool = False,
+        reduction: str = "mean",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self._tree, self.sparse, self.reduction = Tree.from_counts(checks.counts(counts)), sparse, reduction
+        shape = self.num_classes - 1, checks.size("dim", dim)
+        self.weight = torch.nn.Parameter(torch.zeros(shape, device=device, dtype=dtype))
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return self.loss(input, target, self.reduction)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(self._tree.children, device="cpu")
+
+    def set_extra_state(self, children: Tensor) -> None:
+        if len(children) != len(self.weight):
+            raise ValueError(f"the stored tree has {len(children) + 1} classes, and this module {self.num_classes}")
+        self._tree = Tree(checks.host_array("the stored tree", children))

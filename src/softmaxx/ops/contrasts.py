@@ -1,0 +1,191 @@
+"""Losses that score each row against only a few rows of a large matrix, and so have sparse gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy import ndarray
+
+from softmaxx.cpu import matrices, sparse, threads
+from softmaxx.cpu.threads import Crew
+from softmaxx.frameworks import PullBack, Routine
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Tools
+from softmaxx.ops import checks
+from softmaxx.ops.activations import softplus, softplus_grad
+from softmaxx.ops.cross_entropy import IGNORED, cross_entropy, cross_entropy_and_grad
+from softmaxx.ops.layers import Layer, LayerGradients
+from softmaxx.ops.losses import check_reduction, share_of
+
+
+class Contrast(NamedTuple):
+    """What N rows are scored against. Scores are [K + S, N], and `offsets` and `signs` broadcast to that.
+
+    With signs, a row's loss is the sum of softplus(sign * (score - offset)). Without, it is the cross-entropy of
+    score - offset, with the first as the label.
+    """
+
+    ids: Any  # [K, N]: each row's own rows of the matrix. -1 is none, and scores -inf.
+    shared: Any = None  # [S]: those of all rows
+    offsets: Any = None
+    signs: Any = None
+
+
+class Host(NamedTuple):
+    """Stands in for Tools where the arrays are NumPy's."""
+
+    crew: Crew
+    xp: Any = np
+
+    def constant(self, table: ndarray) -> ndarray:
+        return table
+
+
+class Chooser(Protocol):
+    @property
+    def classes(self) -> int: ...
+
+    def __call__(self, tools: Any, target: Any, extra: Any, /) -> Contrast:
+        """Given a Host or Tools, targets that are in range, and an input of its own: if 2-D, a column for each row."""
+
+
+def _margins(scores: Any, contrast: Contrast) -> Any:
+    framework = framework_of(type(scores))
+    dtype = framework.dtype_name(scores.dtype)
+    margins = scores if contrast.offsets is None else scores - framework.cast(contrast.offsets, dtype)
+    return margins if contrast.signs is None else margins * framework.cast(contrast.signs, dtype)
+
+
+def _formula(
+    tools: Tools, hidden: Any, matrix: Any, bias: Any, target: Any, extra: Any, choose: Chooser, reduction: str
+) -> Any:
+    xp, framework, classes = tools.xp, framework_of(type(hidden)), choose.classes
+    counts, is_bad = target != IGNORED, (target < 0) | (target >= classes)
+    hidden, contrast = xp.where(counts[:, None], hidden, 0.0), choose(tools, xp.clip(target, 0, classes - 1), extra)
+
+    def take(table: Any, ids: Any) -> Any:
+        if not len(table):  # the tree of a lone class
+            return table.sum(0)
+        return framework.cast(tools.take_rows(table, xp.clip(ids, 0, None)), framework.dtype_name(hidden.dtype))
+
+    scores = (take(matrix, contrast.ids) * hidden).sum(-1) + (0.0 if bias is None else take(bias, contrast.ids))
+    scores = xp.where(contrast.ids < 0, -math.inf, scores)
+    if contrast.shared is not None:
+        shared = take(matrix, contrast.shared) @ hidden.T
+        scores = xp.concatenate([scores, shared if bias is None else shared + take(bias, contrast.shared)[:, None]])
+    margins = _margins(scores, contrast)
+    if contrast.signs is None:
+        losses = cross_entropy(margins, xp.zeros_like(target), 0, reduction="none")
+    else:
+        losses = softplus(margins).sum(0)
+    losses = xp.where(counts, xp.where(is_bad, math.nan, losses), 0.0)
+    if reduction == "none":
+        return losses
+    return losses.sum() * (
+        share_of(xp, xp.where(counts, xp.ones_like(losses), 0.0).sum()) if reduction == "mean" else 1
+    )
+
+
+class _Scores:
+    """The same scores from kernels, and the way back to the inputs' gradients."""
+
+    def __init__(self, crew: Crew, hidden: ndarray, matrix: ndarray, bias: ndarray | None, contrast: Contrast) -> None:
+        self.crew, self.hidden, self.matrix, self.ids, self.shared = crew, hidden, matrix, *contrast[:2]
+        self.values = matrices.dots(crew, matrix, self.ids, hidden)
+        if bias is not None:
+            self.values += bias[self.ids].astype(hidden.dtype)
+        if self.shared is not None:
+            self.shared_rows = matrix[self.shared].astype(hidden.dtype, copy=False)
+            products = self.shared_rows @ hidden.T
+            if bias is not None:
+                products += bias[self.shared, None].astype(hidden.dtype)
+            self.values = np.concatenate([self.values, products])
+
+    def of_hidden(self, slopes: ndarray) -> ndarray:
+        own = matrices.mixtures(self.crew, self.matrix, self.ids, slopes[: len(self.ids)])
+        return own if self.shared is None else own + slopes[len(self.ids) :].T @ self.shared_rows
+
+    def of_table(self, shape: tuple[int, ...], slopes: ndarray, vectors: ndarray) -> sparse.SparseRows:
+        if self.shared is None:
+            return sparse.SparseRows(shape, self.crew, self.ids, slopes, vectors.copy())  # the user may reuse them
+        values = np.concatenate([*(slopes[: len(self.ids), :, None] * vectors), slopes[len(self.ids) :] @ vectors])
+        return sparse.of_pairs(shape, self.crew, np.concatenate([*self.ids, self.shared]), values)
+
+
+def _forward(
+    crew: Crew,
+    needs: Sequence[bool],
+    hidden: ndarray,
+    matrix: ndarray,
+    bias: ndarray | None,
+    target: ndarray,
+    extra: Any,
+    choose: Chooser,
+    reduction: str,
+) -> tuple[Any, PullBack]:
+    count, dtype = len(target), hidden.dtype
+    kept = np.flatnonzero(target >= 0) if target.min(initial=0) < 0 else None
+    if kept is not None:
+        hidden, target, extra = hidden[kept], target[kept], extra[:, kept] if np.ndim(extra) == 2 else extra
+    contrast = choose(Host(crew), target, extra)
+    scores = _Scores(crew, hidden, matrix, bias, contrast)
+    margins, share = _margins(scores.values, contrast), 1 / max(1, len(hidden)) if reduction == "mean" else 1.0
+    labels = np.zeros(len(hidden), np.int64) if contrast.signs is None else None
+    terms = softplus(margins) if labels is None else cross_entropy(margins, labels, 0, reduction="none")[None]
+
+    def spread(by_row: ndarray) -> ndarray:
+        if kept is None:
+            return by_row
+        whole = np.zeros((count, *by_row.shape[1:]), dtype)
+        whole[kept] = by_row
+        return whole
+
+    def pull_back(upstream: Any) -> list[Any]:
+        scale = float(upstream) * share if not np.ndim(upstream) else upstream if kept is None else upstream[kept]
+        if labels is None:
+            slopes = softplus_grad(margins, contrast.signs * np.asarray(scale, dtype))
+        else:
+            slopes = cross_entropy_and_grad(margins, labels, 0, reduction="none", grad_scale=scale)[1]
+        return [
+            spread(scores.of_hidden(slopes)) if needs[0] else None,
+            scores.of_table(matrix.shape, slopes, hidden) if needs[1] else None,
+            scores.of_table(matrix.shape[:1], slopes, np.ones((len(hidden), 1), dtype)) if needs[2] else None,
+        ]
+
+    return spread(terms.sum(0)) if reduction == "none" else terms.sum() * share, pull_back
+
+
+_CONTRASTIVE_LOSS = Routine(_forward, _formula, differentiable=3)
+
+
+def _inputs(layer: Layer, target: Any, extra: Any, choose: Chooser) -> list[Any]:
+    hidden = layer.framework.cast(layer.vectors, layer.types()[1])
+    return [hidden, layer.matrix, layer.bias, layer.labels(target, IGNORED, choose.classes), extra]
+
+
+def loss(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any, sparse: bool) -> Any:
+    inputs, reduction = _inputs(layer, target, extra, choose), check_reduction(reduction)
+    return layer.reduced(layer.framework.perform(_CONTRASTIVE_LOSS, inputs, sparse, choose=choose, reduction=reduction))
+
+
+def loss_and_grad(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any) -> tuple[Any, LayerGradients]:
+    inputs, needs = _inputs(layer.without_autograd(), target, extra, choose), (True, True, layer.bias is not None)
+    value, pull_back = _forward(Crew(threads.count), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
+    of_hidden, of_matrix, of_bias = pull_back(1.0)
+    return layer.reduced(value), LayerGradients(
+        layer.unflattened(layer.gradient_for(layer.vectors, of_hidden)), of_matrix, of_bias
+    )
+
+
+def sgd_step(matrix: Any, gradient: Any, learning_rate: float) -> None:
+    """matrix -= learning_rate * gradient, in place, in time that depends only on the rows that it touches.
+
+    Args:
+        matrix: [V, D], or [V] for a bias. An array of floats, or a tensor.
+        gradient: A SparseRows, a sparse tensor, or a tuple of row numbers and a row of values for each. The values of
+            a repeated row are added up.
+    """
+    if not math.isfinite(rate := checks.real("learning_rate", learning_rate)):
+        raise ValueError(f"learning_rate is {learning_rate}; pass a finite number")
+    framework_of(type(matrix)).add_rows(matrix, gradient, -rate)

@@ -1,0 +1,101 @@
+"""Turns a function of one entry into an Op. The same few lines are compiled into the kernel, and run as the formula.
+
+A curve is `function(maths, x, **parameters)`. It may use arithmetic, comparisons, `abs` and the methods of `Maths`.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from numpy import ndarray
+
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import Op, Role
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.frameworks.numpy import apply as apply_to_numpy
+
+Curve = Callable[..., Any]
+
+
+class Maths:
+    """On arrays. The kernel has its own, cpu.kernels.elementwise.VectorMaths. All of these pass NaN on."""
+
+    def __init__(self, rows: Rows, x: Any) -> None:
+        self.rows, self.xp, self.x = rows, rows.xp, x
+
+    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
+        return self.xp.where(condition, chosen, otherwise)
+
+    def flag(self, condition: Any) -> Any:
+        """1 or 0."""
+        return self.where(condition, self.xp.ones_like(self.x), 0.0)
+
+    def at_least(self, x: Any, floor: Any) -> Any:
+        return self.where(x <= floor, floor, x)
+
+    def at_most(self, x: Any, ceiling: Any) -> Any:
+        return self.where(x >= ceiling, ceiling, x)
+
+    def decay(self, x: Any, rate: Any = None) -> Any:
+        """exp(-rate * |x|). At 0, its derivative is that of the left side, which `at_least` takes too."""
+        return self.xp.exp(self.where(x > 0, -x, x) * (1.0 if rate is None else rate))
+
+    def log1p(self, x: Any) -> Any:
+        """For x from 0 to 1."""
+        return self.xp.log1p(x)
+
+    def tanh(self, x: Any) -> Any:
+        return self.xp.tanh(x)
+
+    def coin(self, chance: Any, seed: Any) -> Any:
+        """1 with this chance, else 0. Its derivative is that of its mean."""
+        through = chance - self.rows.frozen(chance)
+        return self.where(self.rows.uniforms(seed, chance) < chance, through + 1, through)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Inlined:
+    """A curve, or the product of a slope with `grad_output`."""
+
+    curve: Curve
+    is_slope: bool
+
+    def __call__(self, maths: Maths, x: Any, grad_output: Any = None, **parameters: Any) -> Any:
+        value = self.curve(maths, x, **parameters)
+        if not self.is_slope:
+            return value
+        return maths.where(x != x, x, maths.where(value == 0, 0.0, grad_output) * value)
+
+    def formula(self, rows: Rows, x: Any, **others: Any) -> list[Any]:
+        return [self(Maths(rows, x), x, **others)]
+
+    def __repr__(self) -> str:
+        """The kernel cache's key, which must change when the source does."""
+        return f"{self.curve.__name__} {self.is_slope} {inspect.getsource(inspect.getmodule(self.curve) or self.curve)}"
+
+
+class Activation:
+    """The ops of a curve and of its slope. The slope may read "out" if that will do, which lets autograd free x."""
+
+    def __init__(self, curve: Curve, slope: Curve, slope_reads: str = "x", **fields: Any) -> None:
+        parameters = list(inspect.signature(slope).parameters)[2:]
+        name = curve.__name__.strip("_") + "_in_float64" * fields.get("computes_in_float64", False)
+
+        def op(name: str, inlined: _Inlined, **more: Any) -> Op:
+            kernel = Kernel("elementwise", inlined, is_elementwise=True)
+            return Op(name, kernel, inlined.formula, roles={"seed": Role.SEED}, **fields, **more)
+
+        def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
+            settings = {name: saved[name] for name in parameters if name in saved}
+            return run(self.grad, saved[slope_reads], {"grad_output": upstream, **settings})
+
+        saves = {"x": (slope_reads, *parameters)}
+        self.value = op(name, _Inlined(curve, False), derivatives={"x": derivative}, saves=saves)
+        self.grad = op(f"{name}_grad", _Inlined(slope, True))
+
+
+def run(op: Op, x: Any, others: dict[str, Any], out: Any) -> Any:
+    apply = apply_to_numpy if type(x) is ndarray else framework_of(type(x)).apply
+    return apply(op, x, others, (), None, out, False)

@@ -1,0 +1,97 @@
+"""What the functions of a batch of vectors and a matrix share: checks, shapes and the form of their gradients."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from softmaxx.frameworks import shapes
+from softmaxx.frameworks.dispatch import framework_of
+
+
+class LayerGradients(NamedTuple):
+    """Of the layer's input, its matrix and its bias. The last is None if there is no bias."""
+
+    hidden: Any
+    weight: Any
+    bias: Any
+
+
+class Layer(NamedTuple):
+    framework: Any
+    vectors: Any  # [N, D]
+    matrix: Any  # [V, D]
+    bias: Any  # [V], or None
+    batch_shape: tuple[int, ...]  # what N stands for
+
+    @staticmethod
+    def of(**inputs: Any) -> "Layer":
+        """From the vectors, the matrix and any bias, in that order and under the names that users know."""
+        (x_name, x), (matrix_name, matrix), *rest = inputs.items()
+        framework = framework_of(type(x))
+        x = framework.as_operand(x, x_name, x)
+        matrix, bias = framework.as_operand(x, matrix_name, matrix), None
+        if not x.ndim or matrix.ndim != 2 or matrix.shape[1] != x.shape[-1]:
+            found = f"{x_name} has shape {tuple(x.shape)} and {matrix_name} has {tuple(matrix.shape)}"
+            raise ValueError(f"{found}; pass shapes (..., D) and (V, D), with the same D")
+        if rest and rest[0][1] is not None:
+            bias = framework.as_operand(x, *rest[0])
+            if bias.shape != matrix.shape[:1]:
+                mend = f"pass one number for each row of {matrix_name}, in shape {tuple(matrix.shape[:1])}"
+                raise ValueError(f"{rest[0][0]} has shape {tuple(bias.shape)}; {mend}")
+        batch_shape = tuple(x.shape[:-1])
+        vectors = x if x.ndim == 2 else x.reshape(math.prod(batch_shape), x.shape[-1])
+        return Layer(framework, vectors, matrix, bias, batch_shape)
+
+    def without_autograd(self) -> "Layer":
+        if self.framework.xp is not np:
+            raise TypeError("hidden is no NumPy array; call the function without `_and_grad`, and use autograd")
+        return self
+
+    def classes(self) -> int:
+        if not len(self.matrix):
+            raise ValueError(f"linear_weight has shape {tuple(self.matrix.shape)}; it needs a row for each class")
+        return len(self.matrix)
+
+    def types(self) -> tuple[str, str]:
+        """That of a result, which follows the vectors, and that to compute in."""
+        own, other = map(self.framework.dtype_name, (self.vectors.dtype, self.matrix.dtype))
+        result = own if own in shapes.FLOATS else self.framework.default_float()
+        return result, shapes.work_type(result, other if other in shapes.FLOATS else result)
+
+    def ids(self, name: str, value: Any, classes: int, ignored: int | None = None) -> Any:
+        """As int64. They are checked if they can be looked at."""
+        ids = self.framework.as_operand(self.vectors, name, value)
+        values, dtype = self.framework.peek(ids), self.framework.dtype_name(ids.dtype)
+        if values is not None:
+            shapes.check_ids(name, np.asarray(values), classes, ignored)
+        elif dtype in shapes.FLOATS:
+            raise TypeError(f"{name} has dtype {dtype}; pass integers")
+        return self.framework.cast(ids, "int64")
+
+    def labels(self, target: Any, ignored: int, classes: int | None = None) -> Any:
+        return self.flattened("target", self.ids("target", target, classes or self.classes(), ignored))
+
+    def flattened(self, name: str, value: Any, *own_shape: int) -> Any:
+        """An input with one entry, or one array of `own_shape`, for each vector."""
+        array, wanted = self.framework.as_operand(self.vectors, name, value), (*self.batch_shape, *own_shape)
+        if tuple(array.shape) != wanted:
+            raise ValueError(f"{name} has shape {tuple(array.shape)}; it needs {wanted}")
+        return array if len(self.batch_shape) == 1 else array.reshape(len(self.vectors), *own_shape)
+
+    def unflattened(self, result: Any) -> Any:
+        if len(self.batch_shape) == 1:
+            return result
+        return result.reshape((*self.batch_shape, *result.shape[1:])) if self.batch_shape else result[0]
+
+    def reduced(self, loss: Any) -> Any:
+        return self.unflattened(loss) if loss.ndim else loss
+
+    def gradient_for(self, given: Any, gradient: Any) -> Any:
+        """In the type of the input, if that is a float."""
+        dtype = None if given is None else self.framework.dtype_name(given.dtype)
+        return self.framework.cast(gradient, dtype) if dtype and "float" in dtype else gradient
+
+    def gradients(self, hidden: Any, weight: Any, bias: Any) -> LayerGradients:
+        hidden, weight, bias = map(self.gradient_for, self[1:4], (hidden, weight, bias))
+        return LayerGradients(self.unflattened(hidden), weight, bias)
