@@ -23,8 +23,10 @@ def _words(x, shape):
 
 
 def _batches(x, convert=np.asarray):
-    """More than the caches hold the rows of."""
-    return itertools.cycle([tuple(map(convert, pair)) for pair in _words(x, (1000, 2, PAIRS))])
+    """The pairs that gensim makes of a text, in its order. They touch more rows than the caches hold."""
+    windows = np.lib.stride_tricks.sliding_window_view(_words(x, 100 * PAIRS + 2 * WINDOW), 2 * WINDOW + 1)
+    words, targets = np.delete(windows, WINDOW, 1), windows[:, WINDOW].repeat(2 * WINDOW)
+    return itertools.cycle(zip(*(map(convert, each.reshape(-1, PAIRS)) for each in (words, targets)), strict=True))
 
 
 def softmaxx(case, x, options):

@@ -111,7 +111,8 @@ def test_stochastic_binary():
 
 
 @pytest.mark.parametrize(
-    ("shape", "pieces", "axis"), [((70, 12), 2, -1), ((3, 15, 40), 5, 1), ((400,), 200, 0), ((2, 3), 1, 1)]
+    ("shape", "pieces", "axis"),
+    [((70, 12), 2, -1), ((3, 15, 40), 5, 1), ((400,), 200, 0), ((2, 3), 1, 1), ((9, 24), 8, 1)],
 )
 def test_maxout(shape, pieces, axis):
     x = logits(shape).round()  # with ties

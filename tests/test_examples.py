@@ -5,9 +5,20 @@ from pathlib import Path
 
 
 def test_digits_trains_and_calibrates(tmp_path):
-    script, plot = Path(__file__).parents[1] / "examples" / "digits.py", tmp_path / "plot.png"
-    printed = subprocess.run([sys.executable, script, plot], capture_output=True, text=True, check=True).stdout
+    printed = run("digits.py", plot := tmp_path / "plot.png")
     before, after = map(float, re.findall(r"test loss (\S+)", printed))
     assert "loss 2.3026" in printed
     assert after < before < 0.5
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def run(name, *arguments):
+    command = [sys.executable, Path(__file__).parents[1] / "examples" / name, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_every_output_layer_learns_word_vectors(tmp_path):
+    (tmp_path / "text").write_text(" ".join(f"word{i % 200}" for i in range(20_000)))
+    guess, *losses = map(float, re.findall(r"loss (?:of )?(\d+\.\d+)", run("word_vectors.py", tmp_path / "text")))
+    assert len(losses) == 5
+    assert max(losses) < guess - 2

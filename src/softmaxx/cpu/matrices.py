@@ -24,16 +24,16 @@ def _run(program: str, variant: MatrixVariant, crew: Crew, steps: int, *operands
 
 
 @functools.cache
-def _variant(job: str, compute: np.dtype, dtype: np.dtype, is_adjacent: bool) -> MatrixVariant:
+def _variant(job: str, compute: np.dtype, dtype: np.dtype, is_adjacent: bool, width: int) -> MatrixVariant:
     operand = Operand("matrix", calls.type_code(dtype), "adjacent" if is_adjacent else "strided", False)
-    return MatrixVariant(job, compute.str, operand)
+    return MatrixVariant(job, compute.str, operand, width)
 
 
 def _on_rows(program: str, job: str, crew: Crew, matrix: ndarray, vectors: ndarray, picks: int, *more: Any) -> None:
     (count, width), vectors = vectors.shape, np.ascontiguousarray(vectors)
-    variant = _variant(job, vectors.dtype, matrix.dtype, width == 1 or matrix.strides[1] == matrix.itemsize)
+    variant = _variant(job, vectors.dtype, matrix.dtype, width == 1 or matrix.strides[1] == matrix.itemsize, width)
     steps = count * picks * (width + _STEPS_PER_MISS)
-    _run(program, variant, crew, steps, matrix, *matrix.strides, width, vectors, count, picks, *more)
+    _run(program, variant, crew, steps, matrix, *matrix.strides, vectors, count, picks, *more)
 
 
 def _look_up(

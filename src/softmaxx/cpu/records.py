@@ -51,6 +51,7 @@ class MatrixVariant(NamedTuple):
     job: str
     compute: str
     matrix: Operand | None = None  # the one that may have any type and strides
+    width: int = 0  # of its rows, which are then held in registers
 
 
 class Plan(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import matrices
+from softmaxx.cpu import grouping, matrices
 from softmaxx.cpu.threads import Crew
 
 
@@ -26,10 +26,11 @@ class SparseRows:
 
     @functools.cached_property
     def _summed(self) -> tuple[ndarray, ndarray]:
-        rows, places = np.unique(self._ids, return_inverse=True)
-        absent = int(rows[:1].sum() < 0)
+        order, bounds, rows = grouping.group(self._ids.ravel())
+        absent, places = int(rows[:1].sum() < 0), np.empty(self._ids.shape, np.int64)
+        places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(np.diff(bounds))
         values = np.zeros((len(rows) - absent, self._vectors.shape[1]), self._vectors.dtype)
-        matrices.add_to_rows(self._crew, values, places - absent, self._scales, self._vectors, 1.0)
+        matrices.add_to_rows(self._crew, values, places, self._scales, self._vectors, 1.0)
         return rows[absent:], values.reshape(len(values), *self.shape[1:])
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu import calls, rows, threads
+from softmaxx.cpu import calls, grouping, rows, threads
 from softmaxx.frameworks import Op, Shape, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import as_array, float_type, real_array, work_type
 
@@ -17,7 +17,7 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
     given = real_array("x", x)
     dtype, ids = float_type(given.dtype), _checked_ids(segment_ids, given.shape)
     values = given if type(given) is np.ndarray else np.ma.filled(given.astype(dtype), -np.inf)
-    order, bounds, labels = _group(ids)
+    order, bounds, labels = grouping.group(ids)
     if len(labels) and labels[0] < 0:
         raise ValueError(f"segment_ids holds {labels[0]} at index {ids.argmin()}; ids must be 0 or more")
 
@@ -61,37 +61,6 @@ def _checked_ids(segment_ids: Any, shape: Shape) -> np.ndarray:
     if type(ids) is not np.ndarray and np.ma.is_masked(ids):
         raise ValueError("segment_ids has masked entries; give every entry an id, and mask x to drop some")
     return np.asarray(ids)
-
-
-def _runs(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The bounds of each run of equal ids, and its id."""
-    is_bound = np.empty(len(ids) + 1, bool)
-    is_bound[0] = is_bound[-1] = True
-    np.not_equal(ids[1:], ids[:-1], out=is_bound[1:-1])
-    bounds = is_bound.nonzero()[0]
-    return bounds, ids.take(bounds[:-1])
-
-
-def _is_sorted(ids: np.ndarray) -> bool:
-    return not (ids[1:] < ids[:-1]).any()
-
-
-def _group(ids: np.ndarray) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
-    """The stable order that sorts the ids (None if they are sorted), and the runs in that order."""
-    if _is_sorted(ids[:64]):
-        bounds, labels = _runs(ids)
-        if _is_sorted(labels):
-            return None, bounds, labels
-    index_bits = len(ids).bit_length()
-    if max(int(ids.max()), -int(ids.min())).bit_length() + index_bits > 63:
-        order = np.argsort(ids, kind="stable")
-        return order, *_runs(ids[order])
-    keys = np.left_shift(ids, index_bits, dtype=np.int64, casting="unsafe")  # a plain sort is far faster than argsort
-    keys |= np.arange(len(ids))
-    keys.sort()
-    order = keys & (1 << index_bits) - 1
-    keys >>= index_bits
-    return order, *_runs(keys)
 
 
 def _by_id(results: np.ndarray, labels: np.ndarray, empty: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Runs a Routine on NumPy arrays, and does what else whole matrices need."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,13 @@ from softmaxx.cpu import sparse, threads
 from softmaxx.frameworks import Routine, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import float_type, real_array, work_type
 
+_USUAL_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int64")))
+
 
 def as_operand(x: Any, name: str, value: Any) -> ndarray:
     """An input of a Routine, as an array that can go with x."""
+    if type(value) is ndarray and value.dtype in _USUAL_TYPES:
+        return value
     array = real_array(name, value)
     if type(array) is not ndarray and np.ma.is_masked(array):
         raise ValueError(f"{name} has masked entries; say what they stand for with `{name}.filled(...)`")
@@ -35,10 +40,14 @@ def crew() -> threads.Crew:
 
 def factors(*arrays: ndarray | None) -> tuple[list[Any], str]:
     """The arrays in the type that matrix products of them run in, and the name of the result's: the first one's."""
-    types = [each.dtype for each in arrays if each is not None]
+    work, result = _product_types(*[each.dtype for each in arrays if each is not None])
+    return [each if each is None else each.astype(work, copy=False) for each in arrays], result
+
+
+@functools.cache
+def _product_types(*types: np.dtype) -> tuple[np.dtype, str]:
     result = float_type(types[0])
-    work = work_type(result, *(each for each in types if each.kind not in "biu"))
-    return [each if each is None else each.astype(work, copy=False) for each in arrays], layouts.type_name(result)
+    return work_type(result, *(each for each in types if each.kind not in "biu")), layouts.type_name(result)
 
 
 def linear(x: ndarray, weight: ndarray, bias: ndarray | None) -> ndarray:
@@ -55,9 +64,11 @@ def perform(routine: Routine, inputs: Sequence[Any], sparse: bool = False, **set
 
 
 def add_rows(matrix: Any, gradient: Any, factor: float, workers: threads.Crew | None = None) -> None:
-    """matrix += factor * gradient, for a SparseRows or a pair of rows and their values."""
+    """matrix += factor * gradient, for an array, a SparseRows or a pair of rows and their values."""
     workers = workers or crew()
     _check_writeable(matrix)
+    if isinstance(gradient, ndarray) and gradient.shape == matrix.shape:
+        gradient = np.arange(len(matrix)), gradient
     if not isinstance(gradient, sparse.SparseRows):
         gradient = sparse.of_pairs(matrix.shape, workers, *_checked_pair(matrix, gradient))
     if gradient.shape != matrix.shape:
@@ -80,7 +91,8 @@ def _check_writeable(matrix: Any) -> None:
 
 def _checked_pair(matrix: ndarray, pair: Any) -> tuple[ndarray, ndarray]:
     if not isinstance(pair, tuple) or len(pair) != 2:
-        raise TypeError(f"gradient is a {type(pair).__name__}; pass a SparseRows, or a tuple of rows and their values")
+        mend = f"pass a SparseRows, a tuple of rows and their values, or an array in shape {matrix.shape}"
+        raise TypeError(f"gradient is a {type(pair).__name__}; {mend}")
     rows, values = as_operand(matrix, "rows", pair[0]), as_operand(matrix, "values", pair[1])
     shapes.check_ids("rows", rows, len(matrix))
     if values.shape != (wanted := rows.shape + matrix.shape[1:]):

@@ -39,23 +39,40 @@ from softmaxx.frameworks.torch_routines import perform as perform
 
 xp = torch
 _SHARED_TYPES = (np.dtype(np.float32), np.dtype(np.float64))
+_are_floats = frozenset({float}).issuperset
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 def apply(op: Op, x: Tensor, others: dict[str, Any], axis: Axis, dtype: str | None, out: Any, keepdims: bool) -> Any:
     """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
     # On small tensors this Python is most of the time, so a lone one of a known layout goes by the shortest way.
-    if not (others or x.requires_grad or is_watched()) and out is None:
+    if (
+        not (x.requires_grad or is_watched())
+        and out is None
+        and (not others or _are_floats(map(type, others.values())))
+    ):
         try:
-            fits, run, allocate = SHORTCUTS[op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count, x.shape]
+            fits, run, allocate = SHORTCUTS[
+                op,
+                axis,
+                dtype,
+                keepdims,
+                get_num_threads(),
+                threads.chosen_count,
+                x.shape,
+                tuple(others) if others else (),
+            ]
         except (KeyError, RuntimeError, TypeError):  # the shape is new, nested or symbolic
             pass
         else:
             if fits(x) and (address := x.data_ptr()):
                 result = allocate()
-                run(address, result.data_ptr())
+                if others:
+                    run(address, *others.values(), result.data_ptr())
+                else:
+                    run(address, result.data_ptr())
                 return result
-        torch_cpu.learn_shortcut(Call(op, ("x",), axis, dtype, keepdims), x)
+        torch_cpu.learn_shortcut(Call(op, ("x", *others), axis, dtype, keepdims), x)
 
     if x.is_cuda and op.autocasts and dtype is out is None and x.dtype in _HALVES and torch.is_autocast_enabled("cuda"):
         dtype = "float32"

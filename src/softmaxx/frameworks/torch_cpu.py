@@ -19,7 +19,8 @@ from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe
 Key = tuple[Any, ...]
 Prepared = tuple[Any, list[Callable[[], Tensor]]]  # a function of the operands, and an allocator for each fresh result
 
-# By op, axis, dtype, keepdims, the two thread counts and x's shape: a guard, a function of addresses, an allocator.
+# By op, axis, dtype, keepdims, the two thread counts, x's shape and the other inputs' names:
+# a guard, a function of the operands, and an allocator.
 SHORTCUTS: dict[Key, tuple[Callable[[Tensor], bool], Any, Callable[[], Tensor]]] = {}
 _HAS_OPENMP = threads.borrow_openmp(torch._C.__file__)
 _guards: Any = torch._C._dynamo.guards
@@ -95,12 +96,12 @@ def launch_with_gradient(grad_scale: float, key: Key, operands: list[Any]) -> tu
 
 
 def learn_shortcut(call: Call, x: Tensor) -> None:
-    """For a call with one input and one result. One guard, in C, stands for all that `scan` looks at."""
-    scanned = len(call.op.returned) == 1 and x.is_floating_point() and scan(call, [x])
+    """For a call of x and floats, with one result. One guard, in C, stands for all that `scan` looks at."""
+    scanned = len(call.op.returned) == 1 and x.is_floating_point() and scan(call, [x, *[0.0] * (len(call.names) - 1)])
     if scanned:
         (run, (allocate,)), sizes, strides = prepare(scanned[0]), [list(x.shape)], [list(x.stride())]
         guards = _guards.TensorGuards(x, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         if len(SHORTCUTS) >= layouts.MOST_REMEMBERED:
             SHORTCUTS.clear()
         key = call.op, call.axis, call.dtype, call.keepdims, get_num_threads(), threads.chosen_count, x.shape
-        SHORTCUTS[key] = guards.check, run, allocate
+        SHORTCUTS[(*key, call.names[1:])] = guards.check, run, allocate

@@ -26,7 +26,8 @@ _constants: dict[tuple[int, torch.device], Tensor] = {}
 
 
 def cast(tensor: Tensor, dtype: str) -> Tensor:
-    return tensor.to(getattr(torch, dtype))
+    wanted = getattr(torch, dtype)
+    return tensor if tensor.dtype is wanted else tensor.to(wanted)
 
 
 def default_float() -> str:
@@ -38,10 +39,10 @@ def factors(*tensors: Any) -> tuple[list[Any], str]:
     result = tensors[0].dtype if tensors[0].is_floating_point() else torch.get_default_dtype()
     types = {result, *(each.dtype for each in tensors if each is not None and each.is_floating_point())}
     work = result if len(types) == 1 else getattr(torch, shapes.work_type(*map(dtype_name, types)))
-    device = tensors[0].device.type
+    device = tensors[0].device.type if torch._C._is_any_autocast_enabled() else "meta"
     if work != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         work = result = torch.get_autocast_dtype(device)
-    return [each if each is None else each.to(work) for each in tensors], dtype_name(result)
+    return [each if each is None or each.dtype is work else each.to(work) for each in tensors], dtype_name(result)
 
 
 @dataclasses.dataclass(frozen=True)

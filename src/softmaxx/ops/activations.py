@@ -199,6 +199,8 @@ def stochastic_binary_grad(x: Any, grad_output: Any = 1.0, *, out: Any = None) -
 
 
 def _setting(name: str, value: Any, x: Any) -> Any:
+    if type(value) is float and value == value:
+        return value
     return checks.in_range(name, value, x, lambda each: each >= -math.inf, "pass a number")
 
 

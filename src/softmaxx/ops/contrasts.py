@@ -183,8 +183,8 @@ def sgd_step(matrix: Any, gradient: Any, learning_rate: float) -> None:
 
     Args:
         matrix: [V, D], or [V] for a bias. An array of floats, or a tensor.
-        gradient: A SparseRows, a sparse tensor, or a tuple of row numbers and a row of values for each. The values of
-            a repeated row are added up.
+        gradient: A SparseRows, a sparse tensor, a dense array, or a tuple of row numbers and a row of values for
+            each. The values of a repeated row are added up.
     """
     if not math.isfinite(rate := checks.real("learning_rate", learning_rate)):
         raise ValueError(f"learning_rate is {learning_rate}; pass a finite number")

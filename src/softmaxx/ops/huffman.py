@@ -22,6 +22,7 @@ class Tree:
         self.leaf_slots = np.full(self.classes, _ABOVE_ROOT)
         self.leaf_slots[nodes[nodes >= 0]] = np.flatnonzero(nodes >= 0)
         self.inner_slots = np.concatenate([[_ABOVE_ROOT], np.flatnonzero(nodes < 0), [_ABOVE_ROOT]])
+        self.parent_slots = self.inner_slots.repeat(2)
         self.levels = [0, 1][: self.classes]  # the first inner node of each, and the end
         while self.levels[-1] < len(children):
             self.levels.append(1 + int(np.searchsorted(self.inner_slots[1:-1], 2 * self.levels[-1])))
@@ -46,11 +47,11 @@ class Tree:
 
     def __call__(self, tools: Any, target: Any, unused: None) -> Contrast:
         """A contrasts.Chooser: the decisions on the way to each target."""
-        links, path = tools.constant(self.inner_slots), [tools.constant(self.leaf_slots)[target]]
-        deepest = path[0].max(initial=0) >> 1 if isinstance(tools, contrasts.Host) else self.classes - 2
+        links, path = tools.constant(self.parent_slots), [tools.constant(self.leaf_slots)[target[None]]]
+        deepest = int(path[0].max(initial=0)) >> 1 if isinstance(tools, contrasts.Host) else self.classes - 2
         for _ in range(sum(start <= deepest for start in self.levels[1:])):
-            path.append(links[path[-1] >> 1])
-        slots = tools.xp.stack(path)
+            path.append(links[path[-1]])
+        slots = tools.xp.concatenate(path)
         return Contrast(slots >> 1, signs=1 - 2 * (slots & 1))
 
 

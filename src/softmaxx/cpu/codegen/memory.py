@@ -123,9 +123,9 @@ def scatter(address: Int, stride: Int, value: Value, count: Int = None) -> None:
         store(_lane_address(address, stride, lane, count), value.lane(lane))
 
 
-def prefetch(address: Int) -> None:
-    read, keep_close, data = (ir.IntType(32)(option) for option in (0, 3, 1))
-    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, ir.IntType(8)), read, keep_close, data)
+def prefetch(address: Int, to_write: bool = False) -> None:
+    purpose, keep_close, data = (ir.IntType(32)(option) for option in (int(to_write), 3, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), _pointer(address, ir.IntType(8)), purpose, keep_close, data)
 
 
 def on_stack(words: int) -> Value:

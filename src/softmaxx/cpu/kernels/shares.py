@@ -16,8 +16,9 @@ from softmaxx.cpu.kernels.runtime import Call
 from softmaxx.cpu.kernels.tiles import Spot, View
 from softmaxx.cpu.records import MatrixVariant, Plan
 
-ROW_OPERANDS = "matrix row_stride column_stride width vectors count picks"
-_CACHE_LINE = 64
+ROW_OPERANDS = "matrix row_stride column_stride vectors count picks"
+STRETCH = 8  # vectors
+_CACHE_LINE, _PREFETCHED_BYTES = 64, 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Share:
 
     def vector(self, number: Int, column: Int) -> Int:
         """An address in the operand "vectors"."""
-        return self.operands.vectors + (number * self.operands.width + column) * self.dtype.itemsize
+        return self.operands.vectors + (number * self.variant.width + column) * self.dtype.itemsize
 
     def row(self, number: Int) -> View:
         """Of the operand "matrix"."""
@@ -60,11 +61,17 @@ class Share:
             self.variant.matrix, self.lanes, given.matrix + number * given.row_stride, 0, given.column_stride, False
         )
 
-    def along_row(self, state: Any, advance: Callable[[Any, Spot], Any]) -> Any:
-        def step(now: Any, column: Int, count: Int) -> Any:
-            return advance(now, Spot(0, column, count, False))
+    def along_row(self, state: Any, advance: Callable[[Any, list[Spot]], Any]) -> Any:
+        """state = advance(state, spots) for each stretch of a row that fits in registers"""
+        lanes, width = self.lanes, self.variant.width
+        whole = width - width % (STRETCH * lanes)
 
-        return loops.fold_vectors(0, self.operands.width, self.lanes, state, step)
+        def stretch(now: Any, start: Int) -> Any:
+            return advance(now, [Spot(0, start + i * lanes, None, False) for i in range(STRETCH)])
+
+        state = loops.fold(0, whole, STRETCH * lanes, state, stretch) if whole else state
+        counts = {at: None if at + lanes <= width else simd.constant(width - at) for at in range(whole, width, lanes)}
+        return advance(state, [Spot(0, at, count, False) for at, count in counts.items()]) if counts else state
 
     def load_vector(self, number: Int, spot: Spot) -> Value:
         return load(self.vector(number, spot.column), self.dtype, self.lanes, spot.count)
@@ -72,20 +79,26 @@ class Share:
     def dot(self, row_number: Int, vector_number: Int) -> Value:
         row = self.row(row_number)
 
-        def add(total: Value, spot: Spot) -> Value:
-            more = fma(row.load(spot).to(self.dtype), self.load_vector(vector_number, spot), total)
-            return more if spot.count is None else where(memory.first_lanes(spot.count, self.lanes), more, total)
+        def add(total: Value, spots: list[Spot]) -> Value:
+            for spot in spots:
+                entries = row.load(spot).to(self.dtype)
+                if spot.count is not None:
+                    entries = where(memory.first_lanes(spot.count, self.lanes), entries, 0.0)
+                total = fma(entries, self.load_vector(vector_number, spot), total)
+            return total
 
         total = self.along_row(simd.constant(0, self.dtype, self.lanes), add)
         while total.lanes > 1:
             total = Value.__add__(*total.split(2))
         return total.lane(0)
 
-    def prefetch_row(self, number: Int) -> None:
+    def prefetch_row(self, number: Int, to_write: bool = False) -> None:
+        """Past the start of a long row, the processor follows on by itself."""
         row = self.row(number)
+        size = min(_PREFETCHED_BYTES, self.variant.width * elements.storage(row.operand.dtype).itemsize)
         if row.operand.access == "adjacent":
-            stop = row.address + self.operands.width * elements.storage(row.operand.dtype).itemsize
-            loops.fold(row.address & -_CACHE_LINE, stop, _CACHE_LINE, None, lambda _, line: memory.prefetch(line))
+            for offset in *range(0, size - 1, _CACHE_LINE), size - 1:
+                memory.prefetch(row.address + offset, to_write)
 
 
 def exports(variant: MatrixVariant, operands: Any, run: Callable[[Share], None]) -> dict[str, Any]:
