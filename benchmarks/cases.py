@@ -25,7 +25,7 @@ class Case(NamedTuple):
     def label(self):
         axis = f"axis {self.axis}" if self.axis != -1 else ""
         notes = [self.option * (self.option not in ("labels", "teacher")), self.note, "with backward" * self.backward]
-        name = self.function * (self.family in ("activations", "vocabulary"))
+        name = self.function * (self.family in ("activations", "vocabulary", "kinds"))
         return ", ".join(filter(None, [name, " x ".join(map(str, self.shape)), axis, self.data, *notes]))
 
     def inputs(self):
@@ -219,7 +219,41 @@ LINEAR_CASES = [
     ]
 ]
 
+THREE = ("softmax", "log_softmax", "logsumexp")
+kind = functools.partial(Case, family="kinds")
+
 SUITES = {
+    "labelled": Suite(
+        [
+            kind(name, shape, note=note)
+            for note in ("pandas", "xarray")
+            for name in ("softmax", "logsumexp")
+            for shape in ((301, 33), (1_000_003, 7), (257, 50021))
+        ],
+        peers=("bare array",),
+    ),
+    "jax": Suite(
+        [
+            *(kind("softmax", shape, note=note) for note in ("eager", "jit") for shape in [*ODD_SHAPES, (301, 33)]),
+            *(kind(name, (300, 777), note="jit") for name in ("log_softmax", "logsumexp", "tanh")),
+            kind("softmax", (21, 128, 128), 0, note="jit"),
+            kind("softmax", (60001, 12), note="jit of vmap"),
+            *(
+                kind(name, shape, option="labels" * (name == "cross_entropy"), note="jit", backward=True)
+                for name in (*THREE, "cross_entropy", "tanh")
+                for shape in ODD_SHAPES[1:3]
+            ),
+        ],
+        peers=("JAX",),
+    ),
+    "dask": Suite(
+        [
+            kind(name, (4000, 20000), axis, note=note)
+            for name in THREE
+            for axis, note in ((-1, "Dask, whole rows"), (-1, "Dask, cut rows"), (0, "Dask, cut rows"))
+        ],
+        peers=("Dask",),
+    ),
     "curves": _activation_suite(Case(name, shape) for name in CURVES for shape in ACTIVATION_SHAPES),
     "piecewise": _activation_suite(
         Case(name, shape) for name in ("step", "relu", "abs", "hard_tanh") for shape in ACTIVATION_SHAPES

@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from benchmarks import activation_peers, decoding_peers, loss_peers, vocabulary_peers
+from benchmarks import activation_peers, decoding_peers, kind_peers, loss_peers, vocabulary_peers
 from tests.reference import as_tensor
 
 
@@ -147,7 +147,7 @@ def onnx_runtime(case, x, options):
 def floor(case, x, options):
     """Copying the same bytes, or reading them for a reduction, on the same threads."""
     tensor = as_tensor(x)
-    if case.family == "vocabulary":
+    if case.family in ("vocabulary", "kinds"):
         return None
     if case.function in ("logsumexp", "sample", "token_stats") or ("other" in options and not case.backward):
         return tensor.sum
@@ -166,6 +166,7 @@ PEERS = {
     "floor": floor,
 }
 FAMILIES = {
+    "kinds": kind_peers.PEERS,
     "decoding": decoding_peers.PEERS,
     "activations": activation_peers.PEERS,
     "vocabulary": vocabulary_peers.PEERS,

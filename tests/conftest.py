@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import softmaxx
 
+os.environ["DASK_SCHEDULER"] = "synchronous"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
@@ -45,7 +46,7 @@ def kernels(request):
     return _backend(request)
 
 
-@pytest.fixture(params=[name for name in BACKENDS if name != "numpy"])
+@pytest.fixture(params=[name for name in BACKENDS if name in ("tensors", "formula", "gpu")])
 def place(request):
     """A function that sends a tensor one way to a result."""
     return _backend(request).place

@@ -151,6 +151,7 @@ def test_rbf_far_from_the_origin():
     of_x, _, of_gamma = activations.rbf_grad(x, np.ones((2, 2)), centers)
     assert_allclose(of_x, [[2 * np.exp(-1), 0], [0, 0]], 1e-6)
     assert_allclose(of_gamma, -np.exp(-1), 1e-6)
+    assert_allclose(activations.rbf_grad(np.float32([0.3]), [1, 1], np.float32([[0], [1e8]]))[0], -0.54835874, 1e-6)
 
 
 @pytest.mark.parametrize("name", ["linear", "rbf"])

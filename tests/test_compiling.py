@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from backends import BACKENDS
 
 from softmaxx.cpu import isa, jit
 from softmaxx.cpu.records import Operand, Variant
@@ -72,7 +73,7 @@ def test_lesser_instruction_sets(name):
         "no:cacheprovider",
         *files,
         "-k",
-        "not tensors and not formula and not gpu",
+        " and ".join(f"not {name}" for name in BACKENDS if name != "numpy"),
     ]
     done = subprocess.run(command, env=os.environ | {"SOFTMAXX_ISA": name}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

@@ -22,3 +22,14 @@ def test_every_output_layer_learns_word_vectors(tmp_path):
     guess, *losses = map(float, re.findall(r"loss (?:of )?(\d+\.\d+)", run("word_vectors.py", tmp_path / "text")))
     assert len(losses) == 5
     assert max(losses) < guess - 2
+
+
+def test_log_space_agrees_with_scipy():
+    first, second, third, fourth = re.findall(r"(\S+) in \S+ ms", run("log_space.py"))
+    assert (first, third) == (second, fourth)
+
+
+def test_the_choice_model_finds_the_truth():
+    rows = re.findall(r"(?:minutes|price) +(\S+) +(\S+) +(\S+)", run("choice_model.py"))
+    assert len(rows) == 2
+    assert all(abs(float(truth) - float(found)) < 3 * float(error) for truth, found, error in rows)

@@ -1,6 +1,7 @@
 """The losses against noise, the noise itself, and the sparse update."""
 
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -69,9 +70,9 @@ def test_losses_and_gradients(name, negatives, reduction, share):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_seed_draws_the_same_negatives_everywhere(name):
     hidden, matrix, _ = parameters()
-    expected = getattr(smx, name)(hidden, matrix, TARGET.clip(0), NOISE, NOISE.sample((4, 5), 1).T)
+    expected = getattr(smx, name)(hidden, matrix, TARGET, NOISE, NOISE.sample((4, 5), 1).T)
     for each in hidden, torch.tensor(hidden), torch.tensor(hidden).as_subclass(Portable):
-        assert_allclose(float(getattr(smx, name)(each, matrix, TARGET.clip(0), NOISE, 4, rng=1)), expected)
+        assert_allclose(float(getattr(smx, name)(each, matrix, TARGET, NOISE, 4, rng=1)), expected)
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.dtype(">f4")], ids=str)
@@ -132,6 +133,41 @@ def test_the_update_adds_up_repeated_rows(restore_threads):
     half = np.ones(2, np.float16)
     smx.sgd_step(half, ([1] * 1000, [1e-4] * 1000), 1)
     assert_array_equal(half, np.float16([1, 0.9]))
+
+
+def test_master_weights_keep_their_precision():
+    hidden, matrix, _ = (each.astype(np.float32) for each in parameters())
+    gradient = smx.nce_loss_and_grad(hidden, matrix, TARGET, NOISE, OWN)[1].weight
+    smx.sgd_step(master := np.ones(matrix.shape), gradient, 1e-9)
+    assert_allclose(1 - master, 1e-9 * gradient.to_dense(), 1e-4, 1e-15)
+    assert not gradient.rows.flags.writeable
+
+
+def test_autograd_lets_go_of_the_inputs():
+    hidden, matrix, _ = (torch.tensor(each, requires_grad=True) for each in parameters())
+    inner = hidden * 1
+    loss, alive = smx.nce_loss(inner, matrix, TARGET, NOISE, 3), weakref.ref(inner)
+    del inner
+    first = torch.autograd.grad(loss, hidden, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, hidden), first)
+    assert alive() is None
+
+
+def test_inductor_with_draws_and_sparse_gradients(run_python):
+    printed = run_python("""
+        import softmaxx as smx, torch
+
+        noise, matrix = smx.NoiseDistribution(range(1, 8)), torch.randn(7, 5, requires_grad=True)
+        hidden, target = torch.randn(4, 5), torch.tensor([1, -100, 3, 1])
+
+        def loss(negatives, sparse):
+            return smx.nce_loss(hidden, matrix, target, noise, negatives(), rng=0, sparse=sparse)
+
+        for negatives, sparse in (lambda: 3, False), (lambda: noise.sample(3, 0), True):
+            found = [torch.autograd.grad(each(negatives, sparse), matrix)[0] for each in (loss, torch.compile(loss))]
+            print(torch.allclose(*(each.to_dense() for each in found), atol=1e-6))
+    """)
+    assert printed.split() == ["True"] * 2
 
 
 def test_sparse_rows():

@@ -105,12 +105,12 @@ def test_goodness_of_fit_with_the_far_tail(dtype):
 def test_known_answers(smx):
     lone = np.full(100_000, -inf, np.float16)
     lone[777] = -3
-    assert (smx.sample(lone, num_samples=1000) == 777).all()
+    assert (smx.sample(lone, num_samples=1000, rng=0) == 777).all()
     assert abs(smx.sample(np.float32([1e9, 1e9]), num_samples=10_000, rng=0).mean() - 0.5) < 0.02
-    assert smx.sample([1.0, 5, 5, 2], temperature=0) == 1
-    assert smx.sample([0, inf, 1e300], return_log_prob=True) == (1, 0)
-    assert smx.sample([nan, 0.0], where=[False, True]) == 1
-    assert smx.sample(np.zeros((0, 3))).shape == (0,)
+    assert smx.sample([1.0, 5, 5, 2], temperature=0, rng=0) == 1
+    assert smx.sample([0, inf, 1e300], return_log_prob=True, rng=0) == (1, 0)
+    assert smx.sample([nan, 0.0], where=[False, True], rng=0) == 1
+    assert smx.sample(np.zeros((0, 3)), rng=0).shape == (0,)
     assert_allclose(smx.sample(np.float32([0, -20]), return_log_prob=True, rng=0)[1], -2.0611536e-9, rtol=3e-7)
     assert_array_equal(smx.softmax(smx.filter_logits(np.float16([7, 8]), temperature=1e-4)), [0, 1])
 

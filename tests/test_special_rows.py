@@ -75,6 +75,8 @@ def test_empty_rows_and_no_rows(smx):
 
 @pytest.mark.parametrize("bad", [nan, inf])
 def test_check_finite_names_the_first_index(smx, bad):
+    if getattr(smx, "is_traced", None) is True:
+        pytest.skip("a trace has no values to check")
     x = np.asfortranarray(logits((4, 5)))
     x[0, 0], x[2, 3], x[3, 1] = -inf, bad, bad
     before = x.copy()

@@ -34,7 +34,7 @@ _CHOICES = [
 
 @functools.cache
 def current() -> InstructionSet:
-    """The best that this processor runs, or the one named by SOFTMAXX_ISA."""
+    """This very processor's; or the one named by SOFTMAXX_ISA, whose code serves any processor that has it."""
     triple = llvm.get_process_triple()
     host = llvm.get_host_cpu_features()
     present = {feature for feature, enabled in host.items() if enabled}
@@ -45,9 +45,9 @@ def current() -> InstructionSet:
         for name, vector_bytes, has_fma, needs, model in _CHOICES
         if needs <= present
     }
-    best = next(iter(usable))
-    usable[best] = usable[best]._replace(cpu=llvm.get_host_cpu_name(), features=host.flatten())
-    wanted = os.environ.get("SOFTMAXX_ISA") or best
+    wanted = os.environ.get("SOFTMAXX_ISA")
+    if not wanted:
+        return next(iter(usable.values()))._replace(cpu=llvm.get_host_cpu_name(), features=host.flatten())
     if wanted not in usable:
         raise ValueError(f"SOFTMAXX_ISA={wanted!r} does not run on this processor; unset it or use one of {[*usable]}")
     return usable[wanted]

@@ -27,10 +27,12 @@ class SparseRows:
     @functools.cached_property
     def _summed(self) -> tuple[ndarray, ndarray]:
         order, bounds, rows = grouping.group(self._ids.ravel())
-        absent, places = int(rows[:1].sum() < 0), np.empty(self._ids.shape, np.int64)
+        absent = int(np.searchsorted(rows, 0))  # 1 if some ids stand for no row
+        places = np.empty(self._ids.shape, np.int64)
         places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(np.diff(bounds))
         values = np.zeros((len(rows) - absent, self._vectors.shape[1]), self._vectors.dtype)
         matrices.add_to_rows(self._crew, values, places, self._scales, self._vectors, 1.0)
+        rows.flags.writeable = False  # a kernel will follow them
         return rows[absent:], values.reshape(len(values), *self.shape[1:])
 
     @property
@@ -58,7 +60,8 @@ class SparseRows:
         summed = "_summed" in vars(self) or matrix.itemsize == 2  # the user may have clipped the values in place
         terms = of_pairs(self.shape, crew, *self._summed) if summed else self
         table = matrix if matrix.ndim == 2 else matrix[:, None]
-        matrices.add_to_rows(crew, table, terms._ids, terms._scales, terms._vectors, factor)
+        vectors = terms._vectors.astype(np.float64, copy=False) if matrix.itemsize == 8 else terms._vectors
+        matrices.add_to_rows(crew, table, terms._ids, terms._scales, vectors, factor)
 
 
 def of_pairs(shape: tuple[int, ...], crew: Crew, rows: ndarray, values: ndarray) -> SparseRows:

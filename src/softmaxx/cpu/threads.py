@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -123,6 +123,16 @@ def launcher() -> Callable[..., None]:
     name = ctypes.create_string_buffer(b"launch")
     method = (ctypes.c_int64 * 4)(ctypes.addressof(name), address_of("launch"), _METH_FASTCALL, 0)
     return _python.PyCFunction_NewEx(method, ctypes.py_object(_pool), ctypes.py_object((name, method)))
+
+
+def xla_handler() -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(jit.load("xla")("handler"))
+
+
+def xla_header(bound: Any) -> np.ndarray:
+    """What that handler needs to run a result of calls.bind. It cannot start workers, so they start now."""
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("runtime")("hire"))(_pool.ctypes.data, count)
+    return np.array([bound.args[0].ctypes.data, _pool.ctypes.data], np.uint64)
 
 
 def _before_fork() -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from softmaxx.cpu.calls import Kernel
 
@@ -30,6 +30,7 @@ class Result(NamedTuple):
     extent: Literal["entries", "rows", "lists", "total"]  # a number for each entry, one or several a row, or one in all
     empty: float | None = None  # the value where there is nothing to add up; None if a row needs an entry
     is_loss: bool = False  # it is never of a half type
+    is_wide: bool = False  # it is float64
     is_index: bool = False  # it is int64, and a formula that is being differentiated is handed it by name
     is_scratch: bool = False  # only the CPU kernel needs it, so it is not returned
 
@@ -64,9 +65,14 @@ class Op:
     computes_in_float64: bool = False
     autocasts: bool = False  # under CUDA autocast it gives float32, as its counterpart in PyTorch does
     mixes_rows: bool = False  # one row's results depend on other rows, as in a mean
+    is_composite: bool = False  # its formula only combines other ops' results, so it is as quick and as accurate
+    in_parts: "InParts | None" = None
 
     def __post_init__(self) -> None:
         assert OPS.setdefault(self.name, self) is self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (self.name,)
 
     def role(self, name: str) -> Role:
         return self.roles.get(name, Role.BROADCAST)
@@ -76,15 +82,37 @@ class Op:
         return [result for result in self.results if not result.is_scratch]
 
 
+def _op_named(name: str) -> Op:
+    return OPS[name]
+
+
+class InParts(Protocol):
+    """How an op works on rows that are cut into parts, which never meet. The methods take NumPy arrays of x's rank."""
+
+    summarise: Op  # of the op's inputs
+    write: Op  # of those and a "share" for each row: gives a part's entries
+    record: Any  # the dtype of a summary
+
+    def pack(self, *results: Any) -> Any:
+        """Summaries, from the results of `summarise` and the temperature."""
+
+    def merge(self, parts: Any, axis: Shape, keepdims: bool) -> Any: ...
+
+    def share(self, part: Any, whole: Any) -> Any: ...
+
+    def of_rows(self, whole: Any, name: str, dtype: str) -> Any:
+        """The result of this name."""
+
+
 PullBack = Callable[[Any], Sequence[Any]]
 
 
 class Routine(NamedTuple):
     """A function of whole matrices, with one result. Its inputs are arrays or None, and it may take settings by name.
 
-    `forward(crew, needs, *inputs)` returns the result and a PullBack. That takes the result's gradient and gives those
-    of the first `differentiable` inputs, or None where `needs` is False. `formula(tools, *inputs)` gives the result
-    from plain array functions and `formulas.Tools`, for everything else that an Op's formula is for.
+    `forward(crew, needs, *inputs)` returns the result and a PullBack. That takes the result's gradient, once, and
+    gives those of the first `differentiable` inputs, or None where `needs` is False. `formula(tools, *inputs)` gives
+    the result from plain array functions and `formulas.Tools`, for everything else that an Op's formula is for.
     """
 
     forward: Callable[..., tuple[Any, PullBack]]

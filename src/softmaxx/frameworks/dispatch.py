@@ -7,17 +7,27 @@ import importlib
 import sys
 from typing import Any
 
-_ARRAY_CLASSES = {"torch": "Tensor"}  # by package, which is also the name of our module for it
+_ARRAY_CLASSES = [  # the user's module, a class in it, and our module for that
+    ("torch", "Tensor", "torch"),
+    ("jax", "Array", "jax"),
+    ("jax.core", "Tracer", "jax"),
+    ("dask.array", "Array", "dask"),
+    ("pandas", "Series", "pandas"),
+    ("pandas", "DataFrame", "pandas"),
+    ("xarray", "DataArray", "xarray"),
+    ("xarray", "Dataset", "xarray"),
+]
 _known: dict[type, str] = {}
 
 
 def _module_name(kind: type) -> str:
     if kind not in _known:
-        owner = "numpy"
-        for package, name in _ARRAY_CLASSES.items():
-            if issubclass(kind, getattr(sys.modules.get(package), name, ())):
-                owner = package
-        _known[kind] = importlib.import_module(f"softmaxx.frameworks.{owner}").__name__
+        owners = (
+            ours
+            for module, name, ours in _ARRAY_CLASSES
+            if issubclass(kind, getattr(sys.modules.get(module), name, ()))
+        )
+        _known[kind] = importlib.import_module(f"softmaxx.frameworks.{next(owners, 'numpy')}").__name__
     return _known[kind]
 
 
@@ -28,3 +38,14 @@ _module_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def framework_of(kind: type) -> Any:
     return sys.modules[_module_name(kind)]
+
+
+def labels_of(name: str, x: Any) -> Any:
+    """A labelled.Labelled for an array that has labels, and None for any other."""
+    take_apart = getattr(framework_of(type(x)), "take_apart", None)
+    return take_apart and take_apart(name, x)
+
+
+def untraced(function: Any) -> Any:
+    """A function of NumPy arrays that torch.compile will call as it is."""
+    return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function

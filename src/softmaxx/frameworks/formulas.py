@@ -55,7 +55,9 @@ class Rows:
     def columns(self, values: Any) -> Any:
         """Each entry's place along the one axis."""
         shape = [size if i in self.axes else 1 for i, size in enumerate(values.shape)]
-        return self.xp.reshape(self.xp.arange(values.shape[self.axes[0]], device=values.device), shape)
+        return self.xp.reshape(
+            self.xp.arange(values.shape[self.axes[0]], device=getattr(values, "device", None)), shape
+        )
 
 
 class Tools(Protocol):
@@ -75,5 +77,5 @@ class Tools(Protocol):
     def as_ids(self, numbers: Any) -> Any:
         """Rounded toward 0."""
 
-    def by_tiles(self, function: Callable[[slice], Any], rows: int, tile_rows: int) -> Any:
-        """A function's results for each slice of the rows, joined. Autograd keeps none of its temporaries."""
+    def by_tiles(self, function: Callable[[Any], Any], rows: int, tile_rows: int) -> Any:
+        """A function's results for each tile, an index of some rows, joined. Autograd keeps none of its temporaries."""

@@ -37,11 +37,20 @@ _FLOAT64 = np.dtype(np.float64)
 _OVERLAP_EFFORT: Any = 1000  # enough for NumPy to tell apart interleaved slices of one array
 
 
-def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None, out: Any, keepdims: bool) -> Any:
+def apply(
+    op: Op,
+    x: Any,
+    others: dict[str, Any],
+    axis: Axis,
+    dtype: str | None,
+    out: Any,
+    keepdims: bool,
+    thread_count: int = 0,
+) -> Any:
     """The op's result, or a tuple if it has several. `others` are its inputs besides x."""
     # On small arrays this Python is most of the time, so plain arrays go by the shortest way.
     if out is None and type(x) is ndarray:
-        key: Key = (op, axis, dtype, keepdims, threads.count, "x", x.shape, x.strides, x.dtype)
+        key: Key = (op, axis, dtype, keepdims, thread_count or threads.count, "x", x.shape, x.strides, x.dtype)
         if others:
             for name, array in others.items():
                 if type(array) is ndarray:
@@ -58,7 +67,7 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
             return result
         if run is not None:
             return run(x, *others.values())
-    return _convert_and_apply(op, {"x": x, **others}, axis, dtype, out, keepdims)
+    return _convert_and_apply(op, {"x": x, **others}, axis, dtype, out, keepdims, thread_count)
 
 
 def to_array(name: str, value: Any) -> Any:
@@ -124,21 +133,23 @@ def _fill_empty(op: Op, *arrays: ndarray) -> None:
         array.fill(result.empty or 0)
 
 
-def _convert_and_apply(op: Op, given: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool) -> Any:
+def _convert_and_apply(
+    op: Op, given: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool, thread_count: int
+) -> Any:
     inputs = {name: as_array(op.x_name if name == "x" else name, value) for name, value in given.items()}
     has_masks = any(type(array) is not ndarray for array in inputs.values())
     if has_masks or (out is not None and type(out) is not ndarray):
-        return _apply_to_subclasses(op, inputs, axis, dtype, out, keepdims)
+        return _apply_to_subclasses(op, inputs, axis, dtype, out, keepdims, thread_count)
     if out is not None:
         if not out.flags.writeable:
             raise ValueError("out is read-only; pass a writeable array, or leave it out")
-        key: Key = (op, axis, dtype, keepdims, threads.count)
+        key: Key = (op, axis, dtype, keepdims, thread_count or threads.count)
         for name, array in (*inputs.items(), ("out", out)):
             key += (name, array.shape, array.strides, array.dtype)
         run, _ = _PREPARED.get(key) or _prepare(key)
         if run is not None and not clobbers(out, inputs.values()):
             return run(*inputs.values(), out)
-    results = apply(op, inputs.pop("x"), inputs, axis, dtype, None, keepdims)
+    results = apply(op, inputs.pop("x"), inputs, axis, dtype, None, keepdims, thread_count)
     if out is None:
         return results
     out[...] = results[0] if isinstance(results, tuple) else results
@@ -158,14 +169,18 @@ def _place(array: ndarray) -> tuple[Any, ...]:
     return array.ctypes.data, array.shape, array.strides, array.itemsize
 
 
-def _apply_to_subclasses(op: Op, inputs: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool) -> Any:
+def _apply_to_subclasses(
+    op: Op, inputs: dict[str, Any], axis: Axis, dtype: Any, out: Any, keepdims: bool, thread_count: int
+) -> Any:
     if out is not None and not isinstance(out, ndarray):
         raise TypeError(f"out is a {type(out).__name__}; pass a NumPy array")
     for name, array in inputs.items():
         if op.role(name) in (Role.PER_ROW, Role.LABELS, Role.PER_CLASS) and np.ma.is_masked(array):
             raise ValueError(f"{name} has masked entries; say what they stand for with `{name}.filled(...)`")
     others = unmask(inputs)
-    returned = apply(op, others.pop("x"), others, axis, dtype, None if out is None else np.asarray(out), keepdims)
+    returned = apply(
+        op, others.pop("x"), others, axis, dtype, None if out is None else np.asarray(out), keepdims, thread_count
+    )
     results = list(returned) if isinstance(returned, tuple) else [returned]
     if np.ma.isMaskedArray(inputs["x"]):
         stays_plain = [

@@ -12,7 +12,7 @@ from softmaxx.frameworks import Op, Shape, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import as_array, float_type, real_array, work_type
 
 
-def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
+def apply_to_groups(op: Op, x: Any, segment_ids: Any, thread_count: int = 0) -> np.ndarray:
     """The op's one result: for each entry, or for each id from 0 to the largest."""
     given = real_array("x", x)
     dtype, ids = float_type(given.dtype), _checked_ids(segment_ids, given.shape)
@@ -25,7 +25,9 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> np.ndarray:
     table = table if order is None else table.take(order, 0)
     result = np.empty((len(ids) if _writes_entries(op) else len(labels), table.shape[1]), dtype)
     if result.size:
-        _bind(op, table.shape, table.strides, table.dtype, len(labels), threads.count)(table, bounds, result)
+        _bind(op, table.shape, table.strides, table.dtype, len(labels), thread_count or threads.count)(
+            table, bounds, result
+        )
 
     if not _writes_entries(op):
         result = _by_id(result, labels, op.results[0].empty or 0)

@@ -67,7 +67,9 @@ def add_rows(matrix: Any, gradient: Any, factor: float, workers: threads.Crew | 
     """matrix += factor * gradient, for an array, a SparseRows or a pair of rows and their values."""
     workers = workers or crew()
     _check_writeable(matrix)
-    if isinstance(gradient, ndarray) and gradient.shape == matrix.shape:
+    if isinstance(gradient, ndarray):
+        if gradient.shape != matrix.shape:
+            raise ValueError(f"gradient has shape {gradient.shape}; it needs that of matrix, {matrix.shape}")
         gradient = np.arange(len(matrix)), gradient
     if not isinstance(gradient, sparse.SparseRows):
         gradient = sparse.of_pairs(matrix.shape, workers, *_checked_pair(matrix, gradient))
@@ -91,7 +93,7 @@ def _check_writeable(matrix: Any) -> None:
 
 def _checked_pair(matrix: ndarray, pair: Any) -> tuple[ndarray, ndarray]:
     if not isinstance(pair, tuple) or len(pair) != 2:
-        mend = f"pass a SparseRows, a tuple of rows and their values, or an array in shape {matrix.shape}"
+        mend = "pass a SparseRows, an array, or a tuple of rows and their values"
         raise TypeError(f"gradient is a {type(pair).__name__}; {mend}")
     rows, values = as_operand(matrix, "rows", pair[0]), as_operand(matrix, "values", pair[1])
     shapes.check_ids("rows", rows, len(matrix))

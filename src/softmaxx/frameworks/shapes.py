@@ -43,6 +43,8 @@ class Geometry(NamedTuple):
         return self.shape if result.extent == "entries" else ()
 
     def dtype_of(self, result: Result) -> str:
+        if result.is_wide:
+            return "float64"
         return "int64" if result.is_index else self.loss_dtype if result.is_loss else self.dtype
 
 
@@ -81,7 +83,7 @@ def measure(op: Op, inputs: Sequence[Input], axis: Axis, dtype: str | None, defa
     loss_dtype = work_type(dtype, *(peer if peer in FLOATS else default_float for peer in peers))
     work_dtype = "float64" if op.computes_in_float64 else work_type(dtype, x_dtype, *peers)
     lengths = [each.shape[-1] for each in inputs if op.role(each.name) is Role.LISTS]
-    return Geometry(shape, _axes(axis, shape), dtype, loss_dtype, work_dtype, lengths[0] if lengths else 0)
+    return Geometry(shape, resolve_axes(axis, shape), dtype, loss_dtype, work_dtype, lengths[0] if lengths else 0)
 
 
 def _widened(name: str, own: Shape, common: Shape) -> Shape:
@@ -92,7 +94,7 @@ def _widened(name: str, own: Shape, common: Shape) -> Shape:
     return tuple(other if size == 1 else size for size, other in pairs)
 
 
-def _axes(axis: Axis, shape: Shape) -> Shape:
+def resolve_axes(axis: Axis, shape: Shape) -> Shape:
     if axis is None or (not shape and axis in (0, -1)):  # a scalar is a row of one
         return tuple(range(len(shape)))
     given = axis if isinstance(axis, tuple) else (axis,)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch._C._autograd import _top_saved_tensors_default_hooks as _saving_hooks
 
-from softmaxx.frameworks import Derivative, Op, Role, shapes, torch_cpu
-from softmaxx.frameworks.torch_calls import Call, is_watched, outline
+from softmaxx.frameworks import Op, torch_cpu
+from softmaxx.frameworks.calls import Derivation
+from softmaxx.frameworks.torch_calls import Call, is_watched
 from softmaxx.frameworks.torch_memory import is_plain
 
 Evaluate = Callable[..., tuple[Tensor, ...]]
@@ -55,28 +56,6 @@ def _pull_back_transformed(function: Callable[..., Any], inputs: list[Tensor], u
     return torch.func.vjp(function, *inputs)[1](tuple(upstream))
 
 
-class _Derivation:
-    """What an op's derivatives get as `run`."""
-
-    def __init__(self, evaluate: Evaluate, call: Call, saved: dict[str, Any], upstream: Sequence[Tensor]) -> None:
-        self.evaluate, self.call, self.saved, self.upstream = evaluate, call, saved, upstream
-        self.found: dict[Derivative, Tensor] = {}
-
-    def __call__(self, op: Op, x: Tensor, others: dict[str, Any]) -> Tensor:
-        call = Call(op, ("x", *others), self.call.axis, None, True)
-        run = call.by_formula if op.kernel is NotImplemented else functools.partial(self.evaluate, call)
-        return run(x, *others.values())[0]
-
-    def gradient_of(self, name: str) -> Tensor:
-        op = self.call.op
-        derivative = op.derivatives[name]
-        if derivative not in self.found:
-            self.found[derivative] = derivative(self, self.saved, *self.upstream)
-        gradient = self.found[derivative]
-        lacks_axes = op.role(name) is Role.PER_ROW and 0 < self.saved[name].ndim < gradient.ndim
-        return gradient.reshape(self.saved[name].shape) if lacks_axes else gradient
-
-
 def gradients(
     ctx: Any, evaluate: Evaluate, upstream: Sequence[Tensor], pull_back: Any = pull_back_eagerly
 ) -> list[Any]:
@@ -86,7 +65,7 @@ def gradients(
     saved = {name: number if tensor is None else tensor for name, tensor, number in kept}
     wanted = list(itertools.compress(call.names, needs))
     if uses_kernels:
-        found = map(_Derivation(evaluate, call, saved, upstream).gradient_of, wanted)
+        found = map(Derivation(evaluate, call, saved, upstream).gradient_of, wanted)
         return [next(found) if each else None for each in needs]
     is_float = [not result.is_index for result in call.op.returned]
 
@@ -175,21 +154,11 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], evaluate: Evaluate, call: Call, *values: Any) -> Any:
         """The batch becomes a new first axis of rows."""
-        op, dims = call.op, in_dims[2:]
-        varies = [name for name, dim in zip(call.names, dims, strict=True) if dim is not None]
-        if op.mixes_rows or "seed" in call.names or any(op.role(name) is Role.PER_CLASS for name in varies):
+        dims = in_dims[2:]
+        if not call.can_batch([name for name, dim in zip(call.names, dims, strict=True) if dim is not None]):
             return torch.vmap(call.by_formula, dims)(*values), 0
-        batches = list(map(functools.partial(_batch_first, info.batch_size), values, dims))
-        inputs = [outline(name, batch) for name, batch in zip(call.names, batches, strict=True)]
-        inputs = [each._replace(shape=each.shape[1:]) for each in inputs]
-        geometry = call.measure(inputs)
-        for i, aligned in enumerate(shapes.align(op, inputs, geometry)):
-            role = op.role(call.names[i])
-            if role is Role.PER_CLASS:
-                batches[i] = values[i].reshape(-1)
-            elif role is not Role.LABELS and isinstance(batches[i], Tensor):
-                batches[i] = batches[i].reshape(info.batch_size, *aligned)
-        return evaluate(call._replace(axis=tuple(axis + 1 for axis in geometry.axes)), *batches), 0
+        whole, batches = call.batched(list(map(functools.partial(_batch_first, info.batch_size), values, dims)))
+        return evaluate(whole, *batches), 0
 
 
 def _batch_first(size: int, value: Any, dim: int | None) -> Any:

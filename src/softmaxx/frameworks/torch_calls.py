@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from softmaxx.cpu import splitmix
-from softmaxx.frameworks import Axis, Op, Role, shapes
+from softmaxx.frameworks import calls, shapes
 from softmaxx.frameworks.formulas import Rows
 
 
@@ -45,6 +44,7 @@ def outline(name: str, value: Tensor | float) -> shapes.Input:
 def seeded_uniforms(seed: Tensor, shape: Sequence[int]) -> Tensor:
     """The kernels' numbers. A generator would need the seed on the host."""
     places = torch.arange(math.prod(shape), device=seed.device).reshape(shape)
+    places = places + (seed < 0).long()  # adds 0, and keeps Inductor from folding the hash into an index expression
     return splitmix.uniforms(seed, places, torch.int64, torch.float64)
 
 
@@ -65,44 +65,15 @@ class TensorRows(Rows):
         return seeded_uniforms(seed, like.shape)
 
 
-class Call(NamedTuple):
-    """All but the inputs' values, which are tensors or floats."""
+class Call(calls.Call):
+    def type_of(self, array: Tensor) -> str:
+        return dtype_name(array.dtype)
 
-    op: Op
-    names: tuple[str, ...]
-    axis: Axis
-    dtype: str | None
-    keepdims: bool
+    def default_float(self) -> str:
+        return dtype_name(torch.get_default_dtype())
 
-    def measure(self, inputs: Sequence[shapes.Input]) -> shapes.Geometry:
-        return shapes.measure(self.op, inputs, self.axis, self.dtype, dtype_name(torch.get_default_dtype()))
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        return array.to(torch.float32 if dtype == "float64" and array.is_mps else getattr(torch, dtype))
 
-    def outlines(self, values: Sequence[Any]) -> list[shapes.Input]:
-        return [outline(name, value) for name, value in zip(self.names, values, strict=True)]
-
-    def by_formula(self, *values: Any, **known: Tensor) -> tuple[Tensor, ...]:
-        op, inputs = self.op, self.outlines(values)
-        geometry = self.measure(inputs)
-        work = getattr(torch, geometry.work_dtype)
-        if values[0].device.type == "mps":  # it has no float64
-            work = torch.float32
-        arrays = {}
-        for name, value, shape in zip(self.names, values, shapes.align(op, inputs, geometry), strict=True):
-            arrays[name] = _for_formula(op, name, value.reshape(shape), work) if isinstance(value, Tensor) else value
-        x = arrays.pop("x").expand(geometry.shape)
-        if any(geometry.shape[i] == 0 for i in geometry.axes):
-            sums = x.sum(geometry.axes, keepdim=True)
-            results = [x if result.extent == "entries" else sums + (result.empty or 0) for result in op.returned]
-        else:
-            largest = torch.finfo(getattr(torch, geometry.dtype)).max
-            results = op.formula(TensorRows(torch, geometry.axes, largest), x, **arrays, **known)
-        return tuple(
-            value.reshape(geometry.shape_of(result, self.keepdims)).to(getattr(torch, geometry.dtype_of(result)))
-            for value, result in zip(results, op.returned, strict=True)
-        )
-
-
-def _for_formula(op: Op, name: str, value: Tensor, work: torch.dtype) -> Tensor:
-    if op.role(name) is Role.LABELS:  # no label may wrap round to ignore_index
-        return value.long().clamp(min=-1) if value.dtype == torch.uint64 else value.long()
-    return value if name == "where" or op.role(name) in (Role.LISTS, Role.SEED) else value.to(work)
+    def rows(self, geometry: shapes.Geometry) -> Rows:
+        return TensorRows(torch, geometry.axes, torch.finfo(getattr(torch, geometry.dtype)).max)

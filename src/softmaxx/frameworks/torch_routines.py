@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active
+from torch._C._autograd import _top_saved_tensors_default_hooks as _saving_hooks
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -89,20 +91,25 @@ def crew() -> threads.Crew:
 
 def perform(routine: Routine, inputs: Sequence[Any], sparse: bool = False, **settings: Any) -> Tensor:
     """The routine's result. `sparse` says how autograd should hand over a SparseRows."""
-
-    def formula(*tensors: Any) -> Tensor:
-        tools = TensorTools(inputs[0].device, sparse, torch.overrides.has_torch_function(tensors))
-        return routine.formula(tools, *tensors, **settings)
-
+    if sparse and is_dynamo_compiling():  # as for torch.nn.Embedding, a graph cannot hold a sparse gradient
+        return _perform_eagerly(routine, inputs, sparse, **settings)
     fits = is_plain if routine.is_for_numpy else address_of
     if is_watched() or not all(fits(each) for each in inputs if isinstance(each, Tensor)):
-        return formula(*inputs)
+        return _by_formula(routine, sparse, settings, *inputs)
     needs = [torch.is_grad_enabled() and isinstance(each, Tensor) and each.requires_grad for each in inputs]
     if any(needs[routine.differentiable :]):
-        return formula(*inputs)
+        return _by_formula(routine, sparse, settings, *inputs)
     if any(needs):
-        return _record((routine, needs, sparse, settings, formula), *inputs)
+        return _record((routine, needs, sparse, settings), *inputs)
     return _forward(routine, needs, settings, inputs)[0]
+
+
+_perform_eagerly = torch.compiler.disable(perform)
+
+
+def _by_formula(routine: Routine, sparse: bool, settings: Any, *inputs: Any) -> Tensor:
+    tools = TensorTools(inputs[0].device, sparse, torch.overrides.has_torch_function(inputs))
+    return routine.formula(tools, *inputs, **settings)
 
 
 def _forward(routine: Routine, needs: Sequence[bool], settings: Any, inputs: Sequence[Any]) -> tuple[Tensor, Any]:
@@ -115,7 +122,7 @@ def _forward(routine: Routine, needs: Sequence[bool], settings: Any, inputs: Seq
 
 def _as_gradient(gradient: Any, sparse: bool) -> Tensor | None:
     if isinstance(gradient, SparseRows) and sparse:
-        rows, values = map(torch.from_numpy, gradient)
+        rows, values = torch.from_numpy(gradient.rows.copy()), torch.from_numpy(gradient.values)
         return torch.sparse_coo_tensor(rows[None], values, gradient.shape, is_coalesced=True, check_invariants=False)
     gradient = gradient.to_dense() if isinstance(gradient, SparseRows) else gradient
     return torch.from_numpy(gradient) if isinstance(gradient, np.ndarray) else gradient
@@ -124,8 +131,11 @@ def _as_gradient(gradient: Any, sparse: bool) -> Tensor | None:
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Any, *inputs: Any) -> Tensor:
-        routine, ctx.needs, ctx.sparse, settings, ctx.formula = job
-        result, ctx.pull_back = _forward(routine, ctx.needs, settings, inputs)
+        """A pull-back holds the inputs, so it is dropped after one use, and not kept where hooks manage memory."""
+        ctx.routine, ctx.needs, ctx.sparse, ctx.settings = job
+        keeps = not _saving_hooks(True)
+        result, pull_back = _forward(ctx.routine, [need and keeps for need in ctx.needs], ctx.settings, inputs)
+        ctx.pull_back = pull_back if keeps else None
         ctx.others = [None if isinstance(each, Tensor) else each for each in inputs]
         ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in inputs])
         return result
@@ -137,13 +147,20 @@ class _Recorded(torch.autograd.Function):
         def formula(*varied: Tensor) -> list[Tensor]:
             remaining = iter(varied)
             return [
-                ctx.formula(*[next(remaining) if need else each for each, need in zip(inputs, ctx.needs, strict=True)])
+                _by_formula(
+                    ctx.routine,
+                    ctx.sparse,
+                    ctx.settings,
+                    *[next(remaining) if need else each for each, need in zip(inputs, ctx.needs, strict=True)],
+                )
             ]
 
+        pull_back, ctx.pull_back = ctx.pull_back, None
         if torch.is_grad_enabled() or is_watched() or not address_of(upstream):
             found = iter(pull_back_eagerly(formula, list(itertools.compress(inputs, ctx.needs)), [upstream]))
         else:
-            found = (_as_gradient(each, ctx.sparse) for each in itertools.compress(ctx.pull_back(upstream), ctx.needs))
+            pull_back = pull_back or _forward(ctx.routine, ctx.needs, ctx.settings, inputs)[1]
+            found = (_as_gradient(each, ctx.sparse) for each in itertools.compress(pull_back(upstream), ctx.needs))
         return None, *[next(found) if need else None for need in ctx.needs]
 
 
@@ -152,6 +169,8 @@ _record = super(torch.autograd.Function, _Recorded).apply  # Function.apply firs
 
 def add_rows(matrix: Tensor, gradient: Any, factor: float) -> None:
     """matrix += factor * gradient, for a tensor, a SparseRows or a pair of rows and their values."""
+    if not matrix.is_floating_point():
+        raise TypeError(f"matrix has dtype {dtype_name(matrix.dtype)}; pass floats")
     if isinstance(gradient, Tensor):
         if gradient.shape != matrix.shape:
             raise ValueError(f"gradient has shape {tuple(gradient.shape)}; it needs matrix's, {tuple(matrix.shape)}")

@@ -92,8 +92,12 @@ class RBF(torch.nn.Module):
         self, in_features: int, out_features: int, gamma: Any = 1.0, device: Any = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        self.centers = torch.nn.Parameter(torch.randn(out_features, in_features, device=device, dtype=dtype))
-        self.gamma = gamma
+        self.centers = torch.nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))
+        self.gamma = torch.nn.Buffer(gamma) if type(gamma) is Tensor else gamma
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.normal_(self.centers)
 
     def forward(self, input: Tensor) -> Tensor:
         return _activate("rbf", input, self.centers, self.gamma)

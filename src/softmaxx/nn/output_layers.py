@@ -113,6 +113,9 @@ class HierarchicalSoftmax(TreeLayer, torch.nn.Module):
         shape = self.num_classes - 1, checks.size("dim", dim)
         self.weight = torch.nn.Parameter(torch.zeros(shape, device=device, dtype=dtype))
 
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.weight)
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return self.loss(input, target, self.reduction)
 

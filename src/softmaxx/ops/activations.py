@@ -12,7 +12,7 @@ from softmaxx.ops.curves import Activation, Maths, run
 
 
 def _step(m: Maths, x: Any, threshold: Any) -> Any:
-    return m.where(x == x, m.flag(x >= threshold), x)
+    return m.where(x == x, m.flag(x >= threshold), x + threshold)
 
 
 def _step_slope(m: Maths, x: Any) -> Any:
@@ -205,10 +205,13 @@ def _setting(name: str, value: Any, x: Any) -> Any:
 
 
 def _bounds(x: Any, low: Any, high: Any) -> dict[str, Any]:
-    if type(low) is type(high) is float and low <= high:
-        return {"low": low, "high": high}
     bounds = {"low": _setting("low", low, x), "high": _setting("high", high, x)}
-    low, high = (framework_of(type(each)).peek(each) for each in bounds.values())
-    if low is not None and high is not None and np.any(low > high):
+    low, high = bounds.values()
+    if type(low) is type(high) is float:
+        is_crossed = low > high
+    else:
+        low, high = (framework_of(type(each)).peek(each) for each in (low, high))
+        is_crossed = low is not None and high is not None and bool(np.any(np.greater(low, high)))
+    if is_crossed:
         raise ValueError(f"low is {low} and high is {high}; low must not be above high")
     return bounds

@@ -12,6 +12,7 @@ import numpy as np
 
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Role, numpy
+from softmaxx.frameworks.dispatch import labels_of
 from softmaxx.frameworks.numpy_inputs import float_type
 from softmaxx.ops import checks
 from softmaxx.ops.cross_entropy import IGNORED, cross_entropy
@@ -43,6 +44,8 @@ def fit_temperature(logits: Any, labels: Any) -> float:
         ValueError: If no finite temperature above 0 is best: every label is a top class, or the logits do no
             better than a uniform guess.
     """
+    if (labelled := labels_of("logits", logits)) is not None:
+        labels = labelled.line_up("labels", labels, range(max(1, logits.ndim - 1)))
     logits, labels = _checked(checks.host_array("logits", logits), checks.host_array("labels", labels))
     counts = labels != IGNORED
     at_labels = np.take_along_axis(logits, np.where(counts, labels, 0)[..., None], -1)[..., 0]

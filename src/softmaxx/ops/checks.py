@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.frameworks import Axis
-from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.frameworks.shapes import FLOATS
 
@@ -38,13 +38,21 @@ def draws(num_samples: Any) -> int:
     return 1 if num_samples is None else size("num_samples", num_samples)
 
 
-def axis(value: Any) -> Axis:
+def axis(value: Any, x: Any) -> Axis:
     if value is None or type(value) is int:
         return value
-    wanted = "an integer, a tuple of them or None"
     if isinstance(value, tuple | list):
-        return tuple(integer("an entry of axis", each, wanted) for each in value)
-    return integer("axis", value, wanted)
+        return tuple(one_axis(each, x) for each in value)
+    return one_axis(value, x, "an integer, a tuple of them or None")
+
+
+def one_axis(value: Any, x: Any, wanted: str = "an integer") -> int:
+    labelled = labels_of("x", x) if isinstance(value, str) else None
+    if labelled is None:
+        return integer("axis", value, wanted)
+    if value not in (names := labelled.axis_names()):
+        raise ValueError(f"axis is {value!r}; pass one of {[*names]}, or a number")
+    return names[value]
 
 
 def float_dtype(value: Any, framework: Any) -> str | None:
@@ -61,6 +69,7 @@ def array(name: str, value: Any, x: Any = None) -> Any:
 
 def host_array(name: str, value: Any) -> np.ndarray:
     """For functions whose answer is a Python value, and so must wait for any device."""
+    value = value if (labelled := labels_of(name, value)) is None else labelled.values
     values = framework_of(type(value)).to_numpy(value)
     if values is None and value is not None:
         raise TypeError(f"{name} has no values to look at here; call this outside of compiled or transformed code")

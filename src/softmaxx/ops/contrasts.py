@@ -46,8 +46,11 @@ class Chooser(Protocol):
     @property
     def classes(self) -> int: ...
 
-    def __call__(self, tools: Any, target: Any, extra: Any, /) -> Contrast:
-        """Given a Host or Tools, targets that are in range, and an input of its own: if 2-D, a column for each row."""
+    def negatives(self, tools: Any, given: Any, rows: int, /) -> Any:
+        """From an input of its own: [K, N], or [S] for all rows, or None. `tools` is a Host or Tools."""
+
+    def __call__(self, tools: Any, target: Any, negatives: Any, /) -> Contrast:
+        """The targets are in range."""
 
 
 def _margins(scores: Any, contrast: Contrast) -> Any:
@@ -62,18 +65,20 @@ def _formula(
 ) -> Any:
     xp, framework, classes = tools.xp, framework_of(type(hidden)), choose.classes
     counts, is_bad = target != IGNORED, (target < 0) | (target >= classes)
-    hidden, contrast = xp.where(counts[:, None], hidden, 0.0), choose(tools, xp.clip(target, 0, classes - 1), extra)
+    hidden = xp.where(counts[:, None], hidden, 0.0)
+    contrast = choose(tools, xp.clip(target, 0, classes - 1), choose.negatives(tools, extra, len(target)))
 
-    def take(table: Any, ids: Any) -> Any:
-        if not len(table):  # the tree of a lone class
-            return table.sum(0)
-        return framework.cast(tools.take_rows(table, xp.clip(ids, 0, None)), framework.dtype_name(hidden.dtype))
+    def products(table: Any, vectors: Any) -> Any:
+        own, size = contrast.ids, math.prod(contrast.ids.shape)
+        ids = own.reshape(-1) if contrast.shared is None else xp.concatenate([own.reshape(-1), contrast.shared])
+        rows = tools.take_rows(table, xp.clip(ids, 0, None)) if len(table) else table.sum(0) + 0 * vectors  # one class
+        rows = framework.cast(rows, framework.dtype_name(hidden.dtype)).reshape(len(ids), vectors.shape[1])
+        found = xp.where(own < 0, -math.inf, (rows[:size].reshape(*own.shape, vectors.shape[1]) * vectors).sum(-1))
+        return found if contrast.shared is None else xp.concatenate([found, rows[size:] @ vectors.T])
 
-    scores = (take(matrix, contrast.ids) * hidden).sum(-1) + (0.0 if bias is None else take(bias, contrast.ids))
-    scores = xp.where(contrast.ids < 0, -math.inf, scores)
-    if contrast.shared is not None:
-        shared = take(matrix, contrast.shared) @ hidden.T
-        scores = xp.concatenate([scores, shared if bias is None else shared + take(bias, contrast.shared)[:, None]])
+    scores = products(matrix, hidden)
+    if bias is not None:
+        scores = scores + products(bias, xp.ones_like(hidden[:, :1].sum(1))[:, None])
     margins = _margins(scores, contrast)
     if contrast.signs is None:
         losses = cross_entropy(margins, xp.zeros_like(target), 0, reduction="none")
@@ -126,9 +131,11 @@ def _forward(
 ) -> tuple[Any, PullBack]:
     count, dtype = len(target), hidden.dtype
     kept = np.flatnonzero(target >= 0) if target.min(initial=0) < 0 else None
+    negatives = choose.negatives(Host(crew), extra, count)
     if kept is not None:
-        hidden, target, extra = hidden[kept], target[kept], extra[:, kept] if np.ndim(extra) == 2 else extra
-    contrast = choose(Host(crew), target, extra)
+        hidden, target = hidden[kept], target[kept]
+        negatives = negatives[:, kept] if np.ndim(negatives) == 2 else negatives
+    contrast = choose(Host(crew), target, negatives)
     scores = _Scores(crew, hidden, matrix, bias, contrast)
     margins, share = _margins(scores.values, contrast), 1 / max(1, len(hidden)) if reduction == "mean" else 1.0
     labels = np.zeros(len(hidden), np.int64) if contrast.signs is None else None
@@ -174,7 +181,7 @@ def loss_and_grad(layer: Layer, target: Any, extra: Any, choose: Chooser, reduct
     value, pull_back = _forward(Crew(threads.count), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
     of_hidden, of_matrix, of_bias = pull_back(1.0)
     return layer.reduced(value), LayerGradients(
-        layer.unflattened(layer.gradient_for(layer.vectors, of_hidden)), of_matrix, of_bias
+        layer.like_input(layer.gradient_for(layer.vectors, of_hidden)), of_matrix, of_bias
     )
 
 

@@ -59,7 +59,8 @@ def row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_inde
         return 1.0
     weights = xp.ones_like(rows.first(x))
     if weight is not None:
-        weights = xp.reshape(weight, (-1,))[xp.clip(target, 0, x.shape[rows.axes[0]] - 1)]
+        labels = xp.clip(target, 0, x.shape[rows.axes[0]] - 1)
+        weights = weight.reshape(-1)[labels.reshape(-1)].reshape(target.shape)
     return xp.where(target == int(ignore_index), 0.0, weights)
 
 
@@ -196,7 +197,7 @@ def _arguments(
         others |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
     others |= checks.positive("temperature", temperature, logits)
     others |= label_options(has_labels, ignore_index, label_smoothing)
-    axis = -1 if axis is None else checks.integer("axis", axis)
+    axis = -1 if axis is None else checks.one_axis(axis, logits)
     return CROSS_ENTROPY[has_labels][check_reduction(reduction)], logits, others, axis
 
 

@@ -81,7 +81,7 @@ class Activation:
 
     def __init__(self, curve: Curve, slope: Curve, slope_reads: str = "x", **fields: Any) -> None:
         parameters = list(inspect.signature(slope).parameters)[2:]
-        name = curve.__name__.strip("_") + "_in_float64" * fields.get("computes_in_float64", False)
+        name = curve.__name__.strip("_") + ("_in_float64" if fields.get("computes_in_float64") else "")
 
         def op(name: str, inlined: _Inlined, **more: Any) -> Op:
             kernel = Kernel("elementwise", inlined, is_elementwise=True)

@@ -17,7 +17,7 @@ def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bo
     The default `atol` allows for rounding each entry to its type and for a plain sum of that many terms.
     The masked entries of a masked array are left out.
     """
-    array, axis = checks.host_array("p", p), checks.axis(axis)
+    array, axis = checks.host_array("p", p), checks.axis(axis, p)
     if atol is not None and not (isinstance(atol, numbers.Real) and float(atol) >= 0):
         raise ValueError(f"atol is {atol!r}; pass a number that is 0 or more")
     values = np.atleast_1d(np.ma.filled(array, 0))

@@ -68,4 +68,4 @@ def log_softmax_grad(log_probs: Any, grad_output: Any, axis: Axis = -1, *, tempe
 
 def _backward(op: Op, outputs: Any, grad_output: Any, axis: Axis, temperature: Any) -> Any:
     others = {"grad_output": grad_output, **checks.positive("temperature", temperature, outputs)}
-    return framework_of(type(outputs)).apply(op, outputs, others, checks.axis(axis), None, None, False)
+    return framework_of(type(outputs)).apply(op, outputs, others, checks.axis(axis, outputs), None, None, False)

@@ -50,7 +50,7 @@ class TreeLayer:
     def log_probs(self, hidden: Any) -> Any:
         """Of every class: [..., num_classes]."""
         layer = self._layer(hidden)
-        return layer.unflattened(self._all_logs(layer))
+        return layer.restored(self._all_logs(layer))
 
     def _all_logs(self, layer: Layer) -> Any:
         framework, tree, work = layer.framework, self._tree, layer.types()[1]
@@ -66,22 +66,23 @@ class TreeLayer:
         return (xp.concatenate(levels)[tree.leaf_slots] if levels else reached).T
 
     def top_k(self, hidden: Any, k: int) -> tuple[Any, Any]:
-        """The k most likely classes, best first, and their log-probabilities: both [..., k], with no gradient.
+        """The k most likely classes, best first, and their log-probabilities: both [..., k].
 
         It is exact, yet opens only nodes that are as likely as the k-th class. Among equals the lowest comes first.
+        For gradients, pass the classes to `log_prob`.
         """
         layer, k = self._layer(hidden), checks.integer("k", k)
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k is {k}; pass a number from 1 to {self.num_classes}")
         found = self._walk("best", layer, k) or token_stats(self._all_logs(layer), top_k=k)[-2:]
-        return layer.unflattened(found[0]), layer.unflattened(found[1])
+        return layer.restored(found[0]), layer.restored(found[1])
 
     def sample(self, hidden: Any, num_samples: int | None = None, rng: Any = None) -> Any:
         """A class for each row, by one walk down the tree. The options are as in `softmaxx.sample`."""
         layer, draws = self._layer(hidden), checks.draws(num_samples)
         found = self._walk("draws", layer, draws, rng)
         ids = found[0] if found else sample(self._all_logs(layer), num_samples=draws, rng=rng)
-        return layer.unflattened(ids[:, 0] if num_samples is None else ids)
+        return layer.restored(ids[:, 0] if num_samples is None else ids)
 
     def _walk(self, job: str, layer: Layer, picks: int, rng: Any = None) -> list[Any] | None:
         """None if the kernel cannot reach the arrays, or there is no node to open."""

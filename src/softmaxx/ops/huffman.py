@@ -45,7 +45,10 @@ class Tree:
                 merged += 1
         return Tree(np.array(taken[::-1], np.int64).reshape(inner, 2))
 
-    def __call__(self, tools: Any, target: Any, unused: None) -> Contrast:
+    def negatives(self, tools: Any, given: None, rows: int) -> None:
+        """A tree needs none."""
+
+    def __call__(self, tools: Any, target: Any, negatives: None) -> Contrast:
         """A contrasts.Chooser: the decisions on the way to each target."""
         links, path = tools.constant(self.parent_slots), [tools.constant(self.leaf_slots)[target[None]]]
         deepest = int(path[0].max(initial=0)) >> 1 if isinstance(tools, contrasts.Host) else self.classes - 2

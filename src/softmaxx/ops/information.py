@@ -66,7 +66,7 @@ _DIVERGENCES = {  # by the input that is x
 
 
 def _run(op: Any, x: Any, others: dict[str, Any], axis: Axis) -> Any:
-    return framework_of(type(x)).apply(op, x, others, checks.axis(axis), None, None, False)
+    return framework_of(type(x)).apply(op, x, others, checks.axis(axis, x), None, None, False)
 
 
 def _options(x: Any, temperature: Any, **inputs: Any) -> dict[str, Any]:

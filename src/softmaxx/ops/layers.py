@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softmaxx.frameworks import shapes
-from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of
 
 
 class LayerGradients(NamedTuple):
@@ -17,17 +17,28 @@ class LayerGradients(NamedTuple):
     bias: Any
 
 
+def by_class(matrix: Any, name: str, value: Any) -> Any:
+    """An input with an entry for each row of the matrix, in their order if both have labels."""
+    labelled = None if type(matrix) is np.ndarray else labels_of("the matrix", matrix)
+    return value if labelled is None else labelled.line_up(name, value, [0])
+
+
 class Layer(NamedTuple):
     framework: Any
     vectors: Any  # [N, D]
     matrix: Any  # [V, D]
     bias: Any  # [V], or None
     batch_shape: tuple[int, ...]  # what N stands for
+    labelled: Any  # the input as a frameworks.labelled.Labelled, if it has labels
 
     @staticmethod
     def of(**inputs: Any) -> "Layer":
         """From the vectors, the matrix and any bias, in that order and under the names that users know."""
         (x_name, x), (matrix_name, matrix), *rest = inputs.items()
+        if (labelled := None if type(x) is np.ndarray else labels_of(x_name, x)) is not None:
+            x, matrix = labelled.values, labelled.line_up(matrix_name, matrix, [None, len(labelled.indexes) - 1])
+        if rest and rest[0][1] is not None:
+            rest[0] = rest[0][0], by_class(inputs[matrix_name], *rest[0])
         framework = framework_of(type(x))
         x = framework.as_operand(x, x_name, x)
         matrix, bias = framework.as_operand(x, matrix_name, matrix), None
@@ -41,7 +52,7 @@ class Layer(NamedTuple):
                 raise ValueError(f"{rest[0][0]} has shape {tuple(bias.shape)}; {mend}")
         batch_shape = tuple(x.shape[:-1])
         vectors = x if x.ndim == 2 else x.reshape(math.prod(batch_shape), x.shape[-1])
-        return Layer(framework, vectors, matrix, bias, batch_shape)
+        return Layer(framework, vectors, matrix, bias, batch_shape, labelled)
 
     def without_autograd(self) -> "Layer":
         if self.framework.xp is not np:
@@ -59,9 +70,16 @@ class Layer(NamedTuple):
         result = own if own in shapes.FLOATS else self.framework.default_float()
         return result, shapes.work_type(result, other if other in shapes.FLOATS else result)
 
+    def lined_up(self, name: str, value: Any) -> Any:
+        """An input whose first axes are the batch's, without its labels."""
+        if self.labelled is None:
+            return value
+        rank = len(self.batch_shape)
+        return self.labelled.line_up(name, value, [*range(rank), *[None] * (np.ndim(value) - rank)])
+
     def ids(self, name: str, value: Any, classes: int, ignored: int | None = None) -> Any:
         """As int64. They are checked if they can be looked at."""
-        ids = self.framework.as_operand(self.vectors, name, value)
+        ids = self.framework.as_operand(self.vectors, name, self.lined_up(name, value))
         values, dtype = self.framework.peek(ids), self.framework.dtype_name(ids.dtype)
         if values is not None:
             shapes.check_ids(name, np.asarray(values), classes, ignored)
@@ -70,11 +88,14 @@ class Layer(NamedTuple):
         return self.framework.cast(ids, "int64")
 
     def labels(self, target: Any, ignored: int, classes: int | None = None) -> Any:
+        if not -(2**53) < ignored < 2**53:
+            raise ValueError(f"ignore_index is {ignored}; pass one below 2**53 in magnitude")
         return self.flattened("target", self.ids("target", target, classes or self.classes(), ignored))
 
     def flattened(self, name: str, value: Any, *own_shape: int) -> Any:
         """An input with one entry, or one array of `own_shape`, for each vector."""
-        array, wanted = self.framework.as_operand(self.vectors, name, value), (*self.batch_shape, *own_shape)
+        array = self.framework.as_operand(self.vectors, name, self.lined_up(name, value))
+        wanted = (*self.batch_shape, *own_shape)
         if tuple(array.shape) != wanted:
             raise ValueError(f"{name} has shape {tuple(array.shape)}; it needs {wanted}")
         return array if len(self.batch_shape) == 1 else array.reshape(len(self.vectors), *own_shape)
@@ -84,8 +105,18 @@ class Layer(NamedTuple):
             return result
         return result.reshape((*self.batch_shape, *result.shape[1:])) if self.batch_shape else result[0]
 
+    def relabelled(self, result: Any, new_axis: Any = None) -> Any:
+        """For a result that `unflattened` gave. `new_axis` has the labels of any further axis."""
+        if self.labelled is None:
+            return result
+        rank = len(self.batch_shape)
+        return self.labelled.relabelled(result, [*range(rank), *[None] * (result.ndim - rank)], new_axis)
+
+    def restored(self, result: Any) -> Any:
+        return self.relabelled(self.unflattened(result))
+
     def reduced(self, loss: Any) -> Any:
-        return self.unflattened(loss) if loss.ndim else loss
+        return self.restored(loss) if loss.ndim else loss
 
     def gradient_for(self, given: Any, gradient: Any) -> Any:
         """In the type of the input, if that is a float."""
@@ -94,4 +125,8 @@ class Layer(NamedTuple):
 
     def gradients(self, hidden: Any, weight: Any, bias: Any) -> LayerGradients:
         hidden, weight, bias = map(self.gradient_for, self[1:4], (hidden, weight, bias))
-        return LayerGradients(self.unflattened(hidden), weight, bias)
+        return LayerGradients(self.like_input(hidden), weight, bias)
+
+    def like_input(self, vectors: Any) -> Any:
+        vectors = self.unflattened(vectors)
+        return vectors if self.labelled is None else self.labelled.relabelled(vectors, range(vectors.ndim))

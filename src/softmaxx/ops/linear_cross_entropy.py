@@ -71,10 +71,10 @@ def _formula(tools: Tools, *inputs: Any, **options: Any) -> Any:
 def _sweep(tiles: _Tiles, needs: Sequence[bool], upstream: Any) -> tuple[Any, list[Any]]:
     """Each row's loss, and the gradients that are needed. A tile's logits turn into their own gradient in place."""
     xp, hidden, matrix, work = tiles.xp, tiles.hidden, tiles.matrix, getattr(tiles.xp, tiles.work_type)
-    shapes = hidden.shape, matrix.shape, matrix.shape[:1]
+    sizes = hidden.shape, matrix.shape, matrix.shape[:1]
     gradients = [
         xp.zeros(shape, dtype=work, device=hidden.device) if need else None
-        for shape, need in zip(shapes, needs, strict=False)
+        for shape, need in zip(sizes, needs, strict=False)
     ]
     (of_hidden, of_matrix, of_bias), grad_scale = gradients, upstream * tiles.share() if any(needs) else None
     losses = xp.empty(len(hidden), dtype=work, device=hidden.device)
@@ -104,16 +104,14 @@ def _forward(crew: Crew, needs: Sequence[bool], *inputs: Any, **options: Any) ->
     tiles = _Tiles(*inputs, **options)
     is_early = tiles.reduction != "none" and tiles.framework.dtype_name(tiles.hidden.dtype) != "float16"
     losses, gradients = _sweep(tiles, needs if is_early else [False] * 3, 1.0)
-    waiting = [gradients] * is_early
 
     def pull_back(upstream: Any) -> list[Any]:
-        if not waiting:
+        if not is_early:
             return _sweep(tiles, needs, upstream)[1]
-        ready, scale = waiting.pop(), tiles.framework.peek(upstream)
-        for gradient in ready:
-            if gradient is not None and scale != 1:
+        for gradient in gradients if tiles.framework.peek(upstream) != 1 else ():
+            if gradient is not None:
                 gradient *= upstream
-        return ready
+        return gradients
 
     return tiles.reduced(losses), pull_back
 
@@ -166,11 +164,13 @@ def _arguments(
     layer: Layer, target: Any, temperature: Any, weight: Any, ignore_index: Any, label_smoothing: Any, reduction: Any
 ) -> tuple[list[Any], dict[str, Any]]:
     framework, classes = layer.framework, layer.classes()
-    target = framework.as_operand(layer.vectors, "target", target)
+    target = framework.as_operand(layer.vectors, "target", layer.lined_up("target", target))
     has_labels = target.ndim != len(layer.batch_shape) + 1 or "float" not in framework.dtype_name(target.dtype)
     options = label_options(has_labels, ignore_index, label_smoothing) | {"reduction": check_reduction(reduction)}
     target = layer.labels(target, ignore_index) if has_labels else layer.flattened("target", target, classes)
-    temperature = checks.positive("temperature", temperature, layer.vectors).get("temperature")
+    temperature = checks.positive("temperature", layer.lined_up("temperature", temperature), layer.vectors).get(
+        "temperature"
+    )
     if getattr(temperature, "ndim", 0):
         is_column = tuple(temperature.shape) == (*layer.batch_shape, 1)
         temperature = layer.flattened("temperature", temperature[..., 0] if is_column else temperature)

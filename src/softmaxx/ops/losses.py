@@ -99,7 +99,17 @@ def loss_ops(
 
         def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:
             full_name, own = f"{name}_{reduction}{suffix}", functools.partial(formula, results)
-            return Op(full_name, kernel, own, results, roles, x_name=x_name, mixes_rows=is_total, **fields)
+            return Op(
+                full_name,
+                kernel,
+                own,
+                results,
+                roles,
+                x_name=x_name,
+                mixes_rows=is_total,
+                is_composite=is_total,
+                **fields,
+            )
 
         value = (_TOTAL, _SCRATCH) if is_total else (LOSSES,)
         grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))

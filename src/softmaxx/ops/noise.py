@@ -1,12 +1,12 @@
 """The distribution that negative classes are drawn from."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from softmaxx.cpu import matrices, threads
+from softmaxx.frameworks.dispatch import untraced
 from softmaxx.frameworks.numpy_random import generator
 from softmaxx.ops import checks
 from softmaxx.ops.contrasts import Host
@@ -24,8 +24,8 @@ class NoiseDistribution:
 
     def __init__(self, counts: Any, power: float = 0.75) -> None:
         counts = checks.counts(counts)
-        if not math.isfinite(exponent := checks.real("power", power)):
-            raise ValueError(f"power is {power}; pass a finite number")
+        if not abs(exponent := checks.real("power", power)) < 1e300:
+            raise ValueError(f"power is {power}; pass a number, such as 0.75")
         self.log_probs = log_softmax(exponent * np.log(np.where(counts > 0, counts, 1)), where=counts > 0)
         self._buckets = _alias_table(self.probs)
 
@@ -38,7 +38,10 @@ class NoiseDistribution:
 
     def sample(self, shape: int | tuple[int, ...], rng: Any = None) -> ndarray:
         """Independent draws. `rng` is a seed or a NumPy Generator."""
-        return self.draw(Host(threads.Crew(threads.count)), generator(rng).random(), shape)
+        sizes = tuple(checks.integer("shape", each) for each in (shape if isinstance(shape, tuple | list) else [shape]))
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"shape is {shape}; pass sizes that are 0 or more")
+        return untraced(lambda: self.draw(Host(threads.Crew(threads.count)), generator(rng).random(), sizes))()
 
     def draw(self, tools: Any, seed: Any, shape: Any) -> Any:
         """For the losses, which draw where their inputs are."""

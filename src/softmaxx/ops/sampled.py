@@ -12,33 +12,33 @@ from softmaxx.ops.noise import NoiseDistribution
 
 
 class _Negatives(NamedTuple):
-    """A contrasts.Chooser, whose last input is a seed or the caller's own ids."""
+    """A contrasts.Chooser, whose own input is a seed or the caller's ids."""
 
     method: Literal["sampled softmax", "nce", "negative sampling"]
     noise: Any
     draws: int
     classes: int
 
-    def __call__(self, tools: Any, target: Any, given: Any) -> Contrast:
-        xp, count = tools.xp, self.draws
-        negatives = self.noise.draw(tools, given, (count, len(target))) if not given.ndim else given
-        is_shared, offsets = negatives.ndim == 1, 0.0
-        if given.ndim and not isinstance(tools, contrasts.Host):  # they could not be checked
+    def negatives(self, tools: Any, given: Any, rows: int) -> Any:
+        return given if given.ndim else self.noise.draw(tools, given, (self.draws, rows))
+
+    def __call__(self, tools: Any, target: Any, negatives: Any) -> Contrast:
+        xp, is_checked, spoiler = tools.xp, isinstance(tools, contrasts.Host), 0.0
+        if not is_checked:
             inside = xp.clip(negatives, 0, self.classes - 1)
-            negatives, offsets = inside, xp.where(xp.any(inside != negatives), math.nan, 0.0)
-        ids = target[None] if is_shared else xp.concatenate([target[None], negatives])
-        every = xp.concatenate([ids, xp.broadcast_to(negatives[:, None], (count, len(target)))]) if is_shared else ids
-        signs = tools.constant(_signs(count))
+            negatives, spoiler = inside, xp.where(xp.any(inside != negatives), math.nan, 0.0)
+        shared = negatives if negatives.ndim == 1 else None
+        by_row = negatives if shared is None else xp.broadcast_to(shared[:, None], (self.draws, len(target)))
+        ids, signs = xp.concatenate([target[None], by_row]), tools.constant(_signs(self.draws))
         if self.method == "negative sampling":
-            offsets = xp.where((every == target) & (signs > 0), math.inf, offsets)
+            offsets = xp.where((ids == target) & (signs > 0), math.inf, spoiler)
         else:
-            offsets = tools.constant(self.noise.log_probs)[every] + math.log(count) + offsets
-            if isinstance(tools, contrasts.Host) and offsets.min(initial=0) == -math.inf:
-                lost = every.flat[offsets.argmin()]
+            offsets = tools.constant(self.noise.log_probs)[ids] + math.log(self.draws) + spoiler
+            if is_checked and offsets.min(initial=0) == -math.inf:
+                lost = ids.flat[offsets.argmin()]
                 raise ValueError(f"class {lost} has a count of 0 in noise, so it cannot be scored; add 1 to the counts")
-        return Contrast(
-            ids, negatives if is_shared else None, offsets, None if self.method == "sampled softmax" else signs
-        )
+        own = ids if shared is None else ids[:1]
+        return Contrast(own, shared, offsets, None if self.method == "sampled softmax" else signs)
 
 
 def _signs(negatives: int) -> np.ndarray:

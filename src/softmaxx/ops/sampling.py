@@ -9,7 +9,7 @@ import numpy as np
 from softmaxx.cpu.calls import Kernel
 from softmaxx.cpu.records import TOP_P_SLACK
 from softmaxx.frameworks import OUT, Op, Result, Role
-from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, ranking, read_logits
@@ -57,7 +57,7 @@ def _sample(gives_logs: bool, rows: Rows, x: Any, uniforms: Any, draws: Any, ids
     found = distribution(rows, logits, temperature)
     if ids is None:
         reached = xp.cumsum(rows.widen(found.p), -1)
-        ids = rows.search(reached, uniforms * reached[..., -1:])
+        ids = rows.search(reached, rows.widen(uniforms) * reached[..., -1:])
         # A device may add in any order, so that the sum can seem to rise at an entry of probability 0.
         ids = xp.where(rows.take(found.p, xp.clip(ids, 0, x.shape[-1] - 1)) > 0, ids, xp.argmax(found.p, -1)[..., None])
         ids = xp.where(is_faulty, -1, ids)
@@ -116,9 +116,9 @@ def sample(
     op = _SAMPLE_WITH_LOGS if return_log_prob else _SAMPLE
     *results, fault = framework.apply(op, logits, others, -1, None, None, False)
     if framework.peek(fault):
-        raise _fault(logits, where, results[0][..., 0] < 0)
+        raise _fault(logits, where, checks.host_array("ids", results[0])[..., 0] < 0)
     if num_samples is None:
-        results = [each[..., 0] if each.ndim > 1 else each[0] for each in results]
+        results = [_first(each) for each in results]
     return tuple(results) if return_log_prob else results[0]
 
 
@@ -144,8 +144,15 @@ def filter_logits(
     framework = framework_of(type(logits))
     result, fault = framework.apply(_FILTER, logits, others, -1, None, None, False)
     if framework.peek(fault):
-        raise _fault(logits, where, np.isnan(np.asarray(framework.to_numpy(result[..., 0]))))
+        raise _fault(logits, where, np.isnan(checks.host_array("logits", result)[..., 0]))
     return result
+
+
+def _first(lists: Any) -> Any:
+    labelled = None if type(lists) is np.ndarray else labels_of("ids", lists)
+    if labelled is not None:
+        return labelled.relabelled(_first(labelled.values), range(lists.ndim - 1))
+    return lists[..., 0] if lists.ndim > 1 else lists[0]
 
 
 def _arguments(logits: Any, where: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -163,6 +170,11 @@ def _arguments(logits: Any, where: Any, **options: Any) -> tuple[Any, dict[str, 
 def _fault(logits: Any, where: Any, is_faulty: Any) -> ValueError:
     index = tuple(map(int, np.argwhere(np.asarray(is_faulty))[0]))
     values = checks.host_array("logits", logits)
+    where = (
+        where
+        if (labelled := labels_of("logits", logits)) is None
+        else labelled.line_up("where", where, range(values.ndim))
+    )
     keeps = np.broadcast_to(True if where is None else checks.host_array("where", where), values.shape)
     row = np.ma.compressed(values[index][keeps[index]]).astype(np.float64)
     cause = "holds NaN" if np.isnan(row).any() else "holds +inf more than once" if np.isposinf(row).any() else None

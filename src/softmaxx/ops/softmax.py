@@ -8,13 +8,14 @@ from numpy import ndarray
 
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import OUT, Axis, Op, Result, Role
-from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy import apply as apply_to_numpy
 from softmaxx.frameworks.numpy_inputs import unmask, work_type
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import Distribution, distribution, read_logits
 from softmaxx.ops.gradients import LOG_SOFTMAX_GRAD, SOFTMAX_GRAD, by_temperature
+from softmaxx.ops.parts import Parts
 
 _ONE = 1.0
 
@@ -82,6 +83,8 @@ def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, saves: 
     roles = {"temperature": Role.PER_ROW, "grad_scale": Role.PER_ROW, "b": Role.WIDENING}
     derivatives = {"x": derivative, "bias": derivative, "temperature": by_temperature} if derivative else {}
     saves = {"x": saves, "bias": saves, "temperature": (*saves, "x", "bias")} if saves else {}
+    if derivative:
+        fields["in_parts"] = Parts(gives_logs=kernel.options == "log")
     return Op(name, kernel, formula, roles=roles, derivatives=derivatives, saves=saves, autocasts=True, **fields)
 
 
@@ -222,7 +225,7 @@ def logsumexp(
     if b is not None:
         others["b"] = b
     op, dtype = LOGSUMEXP[b is not None, bool(return_sign)], checks.float_dtype(dtype, framework)
-    return framework.apply(op, x, others, checks.axis(axis), dtype, None, bool(keepdims))
+    return framework.apply(op, x, others, checks.axis(axis, x), dtype, None, bool(keepdims))
 
 
 def _logit_parts(bias: Any, where: Any) -> dict[str, Any]:
@@ -241,7 +244,7 @@ def _normalise(
         _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
         others |= checks.positive("temperature", temperature, x)
-    return framework.apply(op, x, others, checks.axis(axis), checks.float_dtype(dtype, framework), out, False)
+    return framework.apply(op, x, others, checks.axis(axis, x), checks.float_dtype(dtype, framework), out, False)
 
 
 def _check_finite(framework: Any, x: Any, others: dict[str, Any], dtype: Any) -> None:
@@ -249,6 +252,8 @@ def _check_finite(framework: Any, x: Any, others: dict[str, Any], dtype: Any) ->
     total = framework.to_numpy(logsumexp(x, dtype=dtype, **others))
     if total is None or float(total) < math.inf:
         return
+    if (labelled := labels_of("x", x)) is not None:
+        others = {name: labelled.line_up(name, value, range(x.ndim)) for name, value in others.items()}
     arrays = unmask({name: checks.host_array(name, value) for name, value in {"x": x, **others}.items()})
     with np.errstate(all="ignore"):
         logits = (arrays["x"].astype(np.float64) + arrays.get("bias", 0)).astype(

@@ -11,11 +11,11 @@ from softmaxx.cpu import matrices
 from softmaxx.cpu.calls import Kernel
 from softmaxx.cpu.threads import Crew
 from softmaxx.frameworks import Op, PullBack, Result, Role, Routine
-from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows, Tools
 from softmaxx.ops import checks
 from softmaxx.ops.curves import Activation, Maths
-from softmaxx.ops.layers import Layer, LayerGradients
+from softmaxx.ops.layers import Layer, LayerGradients, by_class
 
 
 def _copy(m: Maths, x: Any) -> Any:
@@ -36,8 +36,17 @@ def linear(x: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
     factors, dtype = framework.factors(layer.vectors, layer.matrix, layer.bias)
     result = layer.unflattened(framework.linear(*factors))
     if out is None:
-        return framework.cast(result, dtype)
-    return framework.apply(_COPY.value, result, {}, (), dtype, out, False)
+        return _by_unit(layer, weight, framework.cast(result, dtype))
+    return _copied(_by_unit(layer, weight, result), dtype, out)
+
+
+def _by_unit(layer: Layer, matrix: Any, result: Any) -> Any:
+    units = layer.labelled and labels_of("the matrix", matrix)
+    return layer.relabelled(result, units and units.indexes[0])
+
+
+def _copied(result: Any, dtype: str | None, out: Any) -> Any:
+    return framework_of(type(result)).apply(_COPY.value, result, {}, (), dtype, out, False)
 
 
 def linear_grad(x: Any, grad_output: Any, weight: Any, bias: Any = None) -> LayerGradients:
@@ -71,22 +80,32 @@ _MAXOUT = Op(
 
 def maxout(x: Any, pieces: int, axis: int = -1, *, out: Any = None) -> Any:
     """The largest of each run of `pieces` adjacent entries along `axis`, whose length that must divide."""
+    axis = checks.one_axis(axis, x)
+    if (labelled := labels_of("x", x)) is not None:
+        axes = [None if i == axis % x.ndim else i for i in range(x.ndim)]
+        result = labelled.relabelled(maxout(labelled.values, pieces, axis), axes)
+        return result if out is None else _copied(result, None, out)
     runs, axis = _runs(checks.array("x", x), pieces, axis)
     return framework_of(type(x)).apply(_MAXOUT, runs, {}, axis + 1, None, out, False)
 
 
 def maxout_grad(x: Any, grad_output: Any, pieces: int, axis: int = -1, *, out: Any = None) -> Any:
     """grad_output at each run's largest entry, and 0 at the others. Ties share it evenly."""
-    x, framework = checks.array("x", x), framework_of(type(x))
-    runs, axis = _runs(x, pieces, axis)
-    gradient = framework.apply(_MAXOUT_GRAD, runs, {"grad_output": grad_output}, axis + 1, None, None, False)
-    gradient = gradient.reshape(x.shape)
-    return gradient if out is None else framework.apply(_COPY.value, gradient, {}, (), None, out, False)
+    x, axis = checks.array("x", x), checks.one_axis(axis, x)
+    if (labelled := labels_of("x", x)) is not None:
+        upstream = labelled.line_up(
+            "grad_output", grad_output, [None if i == axis % x.ndim else i for i in range(x.ndim)]
+        )
+        gradient = labelled.relabelled(maxout_grad(labelled.values, upstream, pieces, axis), range(x.ndim))
+    else:
+        (runs, axis), others = _runs(x, pieces, axis), {"grad_output": grad_output}
+        gradient = framework_of(type(x)).apply(_MAXOUT_GRAD, runs, others, axis + 1, None, None, False).reshape(x.shape)
+    return gradient if out is None else _copied(gradient, None, out)
 
 
-def _runs(x: Any, pieces: Any, axis: Any) -> tuple[Any, int]:
+def _runs(x: Any, pieces: Any, axis: int) -> tuple[Any, int]:
     """A view with the axis split in two."""
-    pieces, axis = checks.integer("pieces", pieces), checks.integer("axis", axis)
+    pieces = checks.integer("pieces", pieces)
     if not -x.ndim <= axis < x.ndim:
         normalize_axis_index(axis, x.ndim)
     shape, axis = tuple(x.shape), axis % x.ndim
@@ -95,9 +114,12 @@ def _runs(x: Any, pieces: Any, axis: Any) -> tuple[Any, int]:
     return x.reshape(*shape[:axis], shape[axis] // pieces, pieces, *shape[axis + 1 :]), axis
 
 
-def _pull_back_distances(xp: Any, points: Any, centers: Any, upstream: Any) -> tuple[Any, Any]:
-    """Products cancel less around the centres' middle. An infinitely far point has no upstream gradient."""
-    points, centers = (xp.where(xp.isinf(each), 0.0, each) for each in (points, centers))
+def _pull_back_distances(points: Any, centers: Any, upstream: Any) -> tuple[Any, Any]:
+    """The products cancel, so they are in float64 and around the centres' middle."""
+    framework = framework_of(type(points))
+    xp, upstream = framework.xp, framework.cast(upstream, "float64")
+    # An infinitely far point has no upstream gradient.
+    points, centers = (framework.cast(xp.where(xp.isinf(each), 0.0, each), "float64") for each in (points, centers))
     middle = xp.where(centers == centers, centers, 0.0).sum(0) / max(1, len(centers))
     points, centers = points - middle, centers - middle
     of_points = upstream.sum(1)[:, None] * points - upstream @ centers
@@ -105,9 +127,7 @@ def _pull_back_distances(xp: Any, points: Any, centers: Any, upstream: Any) -> t
 
 
 def _distances(crew: Crew, needs: Any, points: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, PullBack]:
-    return matrices.squared_distances(crew, points, centers), functools.partial(
-        _pull_back_distances, np, points, centers
-    )
+    return matrices.squared_distances(crew, points, centers), functools.partial(_pull_back_distances, points, centers)
 
 
 def _distances_formula(tools: Tools, points: Any, centers: Any) -> Any:
@@ -138,9 +158,10 @@ def rbf(x: Any, centers: Any, gamma: Any = 1.0, *, out: Any = None) -> Any:
     """
     layer, factors, dtype, others = _rbf_arguments(x, centers, gamma)
     distances = layer.unflattened(layer.framework.perform(_DISTANCES, factors))
-    if out is None and type(distances) is np.ndarray and distances.dtype == dtype:
+    if out is layer.labelled is None and type(distances) is np.ndarray and distances.dtype == dtype:
         out = distances
-    return layer.framework.apply(_BELL.value, distances, others, (), dtype, out, False)
+    distances = _by_unit(layer, centers, distances)
+    return framework_of(type(distances)).apply(_BELL.value, distances, others, (), dtype, out, False)
 
 
 def rbf_grad(x: Any, grad_output: Any, centers: Any, gamma: Any = 1.0) -> tuple[Any, Any, Any]:
@@ -152,13 +173,13 @@ def rbf_grad(x: Any, grad_output: Any, centers: Any, gamma: Any = 1.0) -> tuple[
     of_gamma = (of_distances * xp.where(distances == math.inf, 0.0, distances)).sum(0)
     gamma = framework.beside(distances, "gamma", others.get("gamma", 1.0)) if others else 1.0
     of_gamma = of_gamma / gamma if np.ndim(gamma) else of_gamma.sum() / float(gamma)
-    of_points, of_centers = _pull_back_distances(xp, factors[0], factors[1], of_distances)
+    of_points, of_centers = _pull_back_distances(factors[0], factors[1], of_distances)
     return *layer.gradients(of_points, of_centers, None)[:2], of_gamma
 
 
 def _rbf_arguments(x: Any, centers: Any, gamma: Any) -> tuple[Layer, list[Any], str, dict[str, Any]]:
     layer = Layer.of(x=x, centers=centers)
-    others, framework = checks.positive("gamma", gamma, layer.vectors), layer.framework
+    others, framework = checks.positive("gamma", by_class(centers, "gamma", gamma), layer.vectors), layer.framework
     if (shape := tuple(getattr(others.get("gamma"), "shape", ()))) not in ((), (len(layer.matrix),)):
         raise ValueError(f"gamma has shape {shape}; pass a scalar, or one for each of the {len(layer.matrix)} centres")
     dtype, work = layer.types()

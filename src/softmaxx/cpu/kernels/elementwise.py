@@ -80,7 +80,10 @@ class Write(Writing):
                     piece.prefetch(view, spot)
                 inputs[name] = join([(view.load(at) if setting is None else setting).to(work.dtype) for at in spots])
         curve: Any = work.variant.options
-        return curve(VectorMaths(work.dtype, work.tolerance()), **inputs).split(len(spots))
+        results = curve(VectorMaths(work.dtype, work.tolerance()), **inputs)
+        if work.has("mask"):
+            results = where(join([piece.views["mask"].load(spot) for spot in spots]), 0.0, results)
+        return results.split(len(spots))
 
 
 def exports(variant: Variant) -> dict[str, Any]:

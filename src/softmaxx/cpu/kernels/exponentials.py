@@ -19,7 +19,7 @@ SCALINGS, WRITERS, DISTRIBUTIONS = range(3)  # table numbers; the last has one f
 
 
 def takes_logs(work: Work) -> bool:
-    return work.variant.options == "log" or any(map(work.has, ("logsumexp", "losses", "log_probs")))
+    return work.variant.options == "log" or any(map(work.has, ("logsumexp", "losses", "log_probs", "top")))
 
 
 def headroom(work: Work) -> int:
@@ -79,9 +79,12 @@ class Sums:
     def total(self) -> Value:
         return (self.rest if self.largest is None else self.rest.plus(self.largest)).value()
 
-    def log_over_largest(self, tolerance: float) -> Value:
+    def rest_over_largest(self) -> Value:
         assert self.largest is not None
-        ratio = self.rest.value() / maximum(self.largest, 1.0).to(F64)  # an empty row gives 0 / 1
+        return self.rest.value() / maximum(self.largest, 1.0).to(F64)  # an empty row gives 0 / 1
+
+    def log_over_largest(self, tolerance: float) -> Value:
+        ratio = self.rest_over_largest()
         return vmath.log(*vmath.two_sum(ratio.full(1.0), ratio), tolerance / 8)
 
 

@@ -275,5 +275,6 @@ def _dismiss(pool: Record) -> None:
 
 EXPORTS = {
     "parallel_for": lambda pool, loop, workspace: _parallel_for(Record(Pool, pool), _loop_at(loop), workspace),
+    "hire": lambda pool, members: hire(Record(Pool, pool), members, 0),
     "dismiss": lambda pool: _dismiss(Record(Pool, pool)),
 }

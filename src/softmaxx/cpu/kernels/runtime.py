@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from softmaxx.cpu.codegen import simd
-from softmaxx.cpu.codegen.bridge import compiled, traced
+from softmaxx.cpu.codegen import loops, simd
+from softmaxx.cpu.codegen.bridge import compiled
 from softmaxx.cpu.codegen.memory import (
     Record,
     atomic_load,
@@ -12,6 +12,7 @@ from softmaxx.cpu.codegen.memory import (
     compare_and_swap,
     load,
     on_stack,
+    store,
 )
 from softmaxx.cpu.codegen.simd import Int
 from softmaxx.cpu.kernels.pool import EXPORTS, Loop, hire, new_workspace, parallel_for, store_word
@@ -32,7 +33,6 @@ def _data_of_array(array: Int) -> Int:
     return load(array + object.__basicsize__)
 
 
-@traced
 def _data_of(pool: Record, arguments: Int, position: Int) -> Int:
     """An operand is an array; or a float, whose first field is its value; or an int, which is an address."""
     operand = load(arguments + WORD * position)
@@ -64,27 +64,18 @@ def _lease_workspace(pool: Record, first_link: Int) -> Int:
     return lease
 
 
-@compiled
-def _copy_addresses(pool: Record, destination: Int, arguments: Int, count: Int) -> None:
-    for position in range(1, count):
-        store_word(destination + WORD * (position - 1), _data_of(pool, arguments, position))
-
-
-def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
-    """A CPython fast-call function of a plan and its operands."""
-    pool, plan = Record(Pool, _data_of_array(pool_array)), Record(Plan, _data_of_array(load(arguments)))
+def new_call(plan: Int, pool: Record) -> Record:
     call = Record(Call, on_stack(len(Call._fields) + MAX_OPERANDS))
-    call.set(plan=plan.address, pool=pool.address, lacks_memory=0)
-    _copy_addresses(pool, call.after(0), arguments, count)
-    hire(pool, simd.maximum(plan.tile_threads, plan.block_threads), plan.team)
+    call.set(plan=plan, pool=pool.address, lacks_memory=0)
+    return call
+
+
+def run_plan(call: Record) -> None:
+    """Needs no GIL."""
+    pool, plan = Record(Pool, call.pool), Record(Plan, call.plan)
     lease = _lease_workspace(pool, pool.address_of("workspaces"))
-
-    def fail() -> Int:
-        return call_c(pool.raise_no_memory)
-
-    def run() -> Int:
-        keeps_gil = plan.releases_gil == 0
-        thread_state = simd.choose(keeps_gil, lambda: simd.constant(0), lambda: call_c(pool.release_gil))
+    call.set(lacks_memory=lease == 0)
+    with simd.when(lease != 0):
         tiles = Loop(
             plan.run_tile,
             plan.close,
@@ -102,11 +93,21 @@ def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
         with simd.when(plan.epilogue != 0):
             call_c(plan.epilogue, call.address, workspace)
         atomic_swap(lease, 0)
-        with simd.when(~keeps_gil):
-            call_c(pool.acquire_gil, thread_state)
-        return simd.choose(call.lacks_memory == 0, lambda: call_c(pool.new_reference, pool.none), fail)
 
-    return simd.choose(lease != 0, run, fail)
+
+def _launch(pool_array: Int, arguments: Int, count: Int) -> Int:
+    """A CPython fast-call function of a plan and its operands."""
+    pool, plan = Record(Pool, _data_of_array(pool_array)), Record(Plan, _data_of_array(load(arguments)))
+    call, keeps_gil = new_call(plan.address, pool), plan.releases_gil == 0
+    loops.for_each(count - 1, lambda position: store(call.after(position), _data_of(pool, arguments, position + 1)))
+    hire(pool, simd.maximum(plan.tile_threads, plan.block_threads), plan.team)
+    thread_state = simd.choose(keeps_gil, lambda: simd.constant(0), lambda: call_c(pool.release_gil))
+    run_plan(call)
+    with simd.when(~keeps_gil):
+        call_c(pool.acquire_gil, thread_state)
+    return simd.choose(
+        call.lacks_memory == 0, lambda: call_c(pool.new_reference, pool.none), lambda: call_c(pool.raise_no_memory)
+    )
 
 
 def exports(variant: None) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from softmaxx.cpu.kernels.logits import read_logits
 from softmaxx.cpu.kernels.scaling import Scaling
 from softmaxx.cpu.kernels.statistics import sum_rows, total_of
 from softmaxx.cpu.kernels.tiles import Table, Work
-from softmaxx.cpu.kernels.writers import LogWriter, ProbabilityWriter, ScaledWriter
+from softmaxx.cpu.kernels.writers import LogWriter, PartWriter, ProbabilityWriter, ScaledWriter
 from softmaxx.cpu.records import Variant
 
 
@@ -20,6 +20,8 @@ class Write(pipeline.WritePending):
         blank = work.full(0)
         if work.variant.options == "log":
             return work.table(WRITERS, LogWriter(blank, blank, example_scaling(work)))
+        if work.has("share"):
+            return work.table(WRITERS, PartWriter(ProbabilityWriter.example(work), blank))
         return work.table(WRITERS, (ScaledWriter if work.has("grad_scale") else ProbabilityWriter).example(work))
 
 
@@ -42,9 +44,15 @@ def _accept(work: Work, row: Int, sums: Sums, scaling: Scaling) -> None:
         top, log_sum = sums.top, sums.log_over_largest(work.tolerance())
         if work.has("logsumexp"):
             _store_logsumexp(work, row, top, log_sum)
+        if work.has("top"):  # for a part of a row: see ops/parts.py
+            work.store_per_row("top", row, top)
+            work.store_per_row("rest", row, sums.rest_over_largest())
     if work.variant.options == "log":
-        log_sum = where(total != total, math.nan, log_sum.to(work.dtype))
+        log_sum = where(total != total, math.nan, (log_sum - work.per_row("share", row, 0.0)).to(work.dtype))
         Write.table(work).store(row, LogWriter(where(top == -math.inf, 0.0, top), log_sum, scaling))
+    elif work.has("share"):
+        share = work.per_row("share", row, 1.0).to(work.dtype)
+        Write.table(work).store(row, PartWriter(ProbabilityWriter.of(work, total, scaling), share))
     elif work.has("grad_scale"):
         scale = totals.gradient_scale(work, row, total.full(1))
         Write.table(work).store(row, ScaledWriter.of(work, total, scaling, scale))

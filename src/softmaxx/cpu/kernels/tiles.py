@@ -292,7 +292,7 @@ class Work:
         """The relative error allowed to polynomials."""
         if self.variant.options == "approx":
             return 3e-4
-        results = [operand for operand in self.variant.operands if operand.name in ("out", "logsumexp", "losses")]
+        results = [each for each in self.variant.operands if each.name in ("out", "logsumexp", "losses", "rest")]
         is_half = all(elements.storage(result.dtype).itemsize == 2 for result in results)
         return 2.0**-14 if is_half else float(np.finfo(self.dtype).eps) / 3
 

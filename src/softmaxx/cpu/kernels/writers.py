@@ -52,6 +52,17 @@ class ProbabilityWriter:
 
 
 @dataclasses.dataclass(frozen=True)
+class PartWriter:
+    """For a part of a row, which has this share of its mass."""
+
+    alone: ProbabilityWriter
+    share: Value
+
+    def results(self, piece: Piece, spots: tuple[Spot, ...], is_extreme: Flag) -> list[Value]:
+        return [each * self.share for each in self.alone.results(piece, spots, is_extreme)]
+
+
+@dataclasses.dataclass(frozen=True)
 class ScaledWriter:
     """Probabilities times a number for each row. A large one applies first, so that nothing underflows on the way."""
 

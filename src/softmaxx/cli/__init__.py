@@ -1,0 +1,5 @@
+"""The `softmaxx` command."""
+
+from softmaxx.cli.arguments import main
+
+__all__ = ["main"]

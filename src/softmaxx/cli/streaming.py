@@ -1,0 +1,132 @@
+"""The softmax of a .npy file, a block at a time, so that its size does not matter.
+
+Files are read and written plainly. With a memory map, a full disk would kill the process, not raise.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy import ndarray
+from numpy.lib import format as npy
+from tqdm import tqdm
+
+from softmaxx.files import written_whole
+from softmaxx.frameworks import Op, layouts, numpy, shapes
+from softmaxx.frameworks.numpy_inputs import float_type
+from softmaxx.ops import checks
+from softmaxx.ops.softmax import LOG_SOFTMAX, SOFTMAX
+
+BLOCK_ENTRIES = 1 << 22
+SHORTEST_PART = 64  # of a row that is cut; its summary takes as much room as 6 entries
+
+Block = tuple[range, range, range]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """An array in a file, seen as (outer, length, inner) with its rows along the middle."""
+
+    file: BinaryIO
+    offset: int
+    shape: tuple[int, int, int]
+    dtype: np.dtype
+
+    def _stretches(self, block: Block, values: ndarray) -> Iterator[Any]:
+        """Seeks to each contiguous stretch of a block, and yields the bytes that go with it."""
+        (outer, part, inner), (_, length, width) = block, self.shape
+        starts = [(outer[0], part[0])] if len(inner) == width else list(itertools.product(outer, part))
+        for (slab, step), stretch in zip(starts, values.reshape(len(starts), -1), strict=True):
+            self.file.seek(self.offset + ((slab * length + step) * width + inner[0]) * self.dtype.itemsize)
+            yield stretch.view(np.uint8)
+
+    def read(self, block: Block) -> ndarray:
+        values = np.empty(tuple(map(len, block)), self.dtype)
+        for stretch in self._stretches(block, values):
+            if self.file.readinto(stretch) != len(stretch):  # type: ignore[attr-defined]
+                raise ValueError(f"{self.file.name} was cut off while it was being read")
+        return values
+
+    def write(self, block: Block, values: ndarray) -> None:
+        for stretch in self._stretches(block, np.ascontiguousarray(values)):
+            self.file.write(stretch)
+
+
+def _cuts(size: int, most: int) -> list[range]:
+    return [range(start, min(start + most, size)) for start in range(0, size, most)]
+
+
+def _row_groups(outer: int, length: int, inner: int) -> Iterator[list[Block]]:
+    """The blocks of each group of whole rows."""
+    width = min(inner, max(1, BLOCK_ENTRIES // min(length, SHORTEST_PART)))
+    slabs = max(1, BLOCK_ENTRIES // (length * inner))
+    for some, columns in itertools.product(_cuts(outer, slabs), _cuts(inner, width)):
+        yield [(some, part, columns) for part in _cuts(length, BLOCK_ENTRIES // width)]
+
+
+def _results(op: Op, source: _Stored, blocks: list[Block], options: dict[str, Any], progress: Any) -> Iterator[ndarray]:
+    def run(op: Op, values: ndarray, **more: ndarray) -> Any:
+        return numpy.apply(op, values, options | more, 1, None, None, True)
+
+    if len(blocks) == 1:
+        yield run(op, source.read(blocks[0]))
+        progress.update(math.prod(map(len, blocks[0])))
+        return
+    parts, whole = op.in_parts, None
+    assert parts is not None
+
+    def summaries() -> Iterator[tuple[ndarray, ndarray]]:
+        for values in map(source.read, blocks):
+            yield values, parts.pack(*run(parts.summarise, values), options.get("temperature", 1.0))
+            progress.update(values.size / 2)
+
+    for _, own in summaries():
+        whole = own if whole is None else parts.merge(np.concatenate([whole, own], 1), (1,), True)
+    for values, own in summaries():
+        yield run(parts.write, values, share=parts.share(own, whole))
+
+
+def _header(path: Path) -> np.memmap:
+    """Its data is never touched."""
+    if not path.is_file():
+        raise ValueError(f"{path} is neither a number nor a file")
+    try:
+        return npy.open_memmap(path, "r")
+    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
+        if "Python objects" in str(error):
+            raise ValueError(f"{path} holds pickled objects; save an array of numbers") from None
+        cause = "is cut off" if "mmap length" in str(error) or "EOF" in str(error) else "is no .npy file"
+        raise ValueError(f"{path} {cause}; write it again with numpy.save") from None
+
+
+def convert(path: Path, output: Path, axis: int, temperature: float, gives_logs: bool) -> None:
+    array, options = _header(path), checks.positive("temperature", temperature, None)
+    shapes.check_real(str(path), layouts.type_name(array.dtype))
+    shape, offset, dtype, is_fortran = array.shape, array.offset, array.dtype, np.isfortran(array)
+    del array  # on Windows, a mapped file cannot be replaced
+    sizes = shape or (1,)
+    (axis,) = shapes.resolve_axes(axis, sizes)
+    if not sizes[axis]:
+        raise ValueError(f"{path} has shape {shape}, so its rows along axis {axis} are empty")
+    before, after = math.prod(sizes[:axis]), math.prod(sizes[axis + 1 :])
+    folded = (after, sizes[axis], before) if is_fortran else (before, sizes[axis], after)
+    header = {"descr": npy.dtype_to_descr(float_type(dtype)), "fortran_order": is_fortran, "shape": shape}
+    with (
+        written_whole(output) as written,
+        path.open("rb") as read,
+        tqdm(total=math.prod(shape), unit=" entries", unit_scale=True, disable=None) as progress,
+    ):
+        npy.write_array_header_1_0(written, header)
+        source, target = (
+            _Stored(read, offset, folded, dtype),
+            _Stored(written, written.tell(), folded, float_type(dtype)),
+        )
+        for blocks in _row_groups(*folded) if math.prod(folded) else ():
+            results = _results(LOG_SOFTMAX if gives_logs else SOFTMAX, source, blocks, options, progress)
+            for block, values in zip(blocks, results, strict=True):
+                target.write(block, values)

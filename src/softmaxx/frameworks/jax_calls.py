@@ -1,0 +1,55 @@
+"""A call on JAX arrays, and the portable way to run it: its op's formula."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from softmaxx.frameworks import Shape, calls, shapes
+from softmaxx.frameworks.formulas import Rows
+
+
+def cast(array: Any, dtype: str) -> Any:
+    return jnp.asarray(array).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def default_float() -> str:
+    return jax.dtypes.canonicalize_dtype(np.float64).name
+
+
+def seeded_uniforms(seed: Any, shape: Shape) -> Any:
+    words = jax.lax.bitcast_convert_type(seed, np.uint32).ravel()
+    return jax.random.uniform(jax.random.fold_in(jax.random.key(words[0]), words[-1]), shape)
+
+
+class JaxRows(Rows):
+    def take(self, values: Any, indices: Any) -> Any:
+        return jnp.take_along_axis(values, indices, -1)
+
+    def widen(self, values: Any) -> Any:
+        return cast(values, "float64")
+
+    def search(self, rising: Any, targets: Any) -> Any:
+        search = jnp.vectorize(lambda row, own: jnp.searchsorted(row, own, "right"), signature="(n),(k)->(k)")
+        return search(rising, targets.astype(rising.dtype))
+
+    def frozen(self, values: Any) -> Any:
+        return jax.lax.stop_gradient(values)
+
+    def uniforms(self, seed: Any, like: Any) -> Any:
+        return seeded_uniforms(seed, like.shape)
+
+
+class Call(calls.Call):
+    def type_of(self, array: Any) -> str:
+        return array.dtype.name
+
+    def default_float(self) -> str:
+        return default_float()
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return cast(array, dtype)
+
+    def rows(self, geometry: shapes.Geometry) -> Rows:
+        return JaxRows(jnp, geometry.axes, float(jnp.finfo(geometry.dtype).max))

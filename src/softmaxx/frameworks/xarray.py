@@ -1,0 +1,48 @@
+"""DataArrays, around any kind of array that we know."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any
+
+import xarray as xr
+
+from softmaxx.frameworks.labelled import *  # noqa: F403 (the functions that every framework has)
+from softmaxx.frameworks.labelled import Axes, Labelled
+
+xp = xr
+
+
+class _Cube(Labelled):
+    def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
+        """Attributes, such as units, describe the input, so they are not kept."""
+        dims = self.whole.dims
+        kept = {dims[axis] for axis in axes if axis is not None}
+        coords = self.whole.coords
+        if len(kept) < len(dims):
+            coords = coords.drop_vars(
+                [name for name, each in coords.variables.items() if not kept.issuperset(each.dims)]
+            )
+        spare = itertools.chain(
+            (each for each in dims if each not in kept), (f"dim_{i}" for i in itertools.count(len(dims)))
+        )
+        title = new.name if new is not None and new.name not in kept else None
+        names = [title or next(spare) if axis is None else dims[axis] for axis in axes]
+        result = xr.DataArray(values, coords, names, self.whole.name)
+        return result if new is None else result.assign_coords({names[list(axes).index(None)]: new.to_numpy()})
+
+    def assign(self, values: Any) -> None:
+        self.whole[...] = values
+
+    def axis_names(self) -> dict[Hashable, int]:
+        return {name: axis for axis, name in enumerate(self.whole.dims)}
+
+
+def take_apart(name: str, array: Any) -> Labelled:
+    if isinstance(array, xr.Dataset):
+        raise TypeError(f"{name} is a Dataset; pass one of its variables, or use its `map` method")
+    indexes = array.indexes
+    return _Cube(array, array.data, array.dims, tuple(indexes.get(dim) for dim in array.dims))
+
+
+def with_values(array: Any, values: Any) -> Any:
+    return array.copy(deep=False, data=values)
