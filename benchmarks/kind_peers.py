@@ -81,4 +81,10 @@ def dask(case, x, options):
     return _on_dask(function, case, x)
 
 
-PEERS = {"softmaxx": softmaxx, "bare array": bare, "JAX": jax, "Dask": dask}
+def floor(case, x, options):
+    if case.note.startswith("Dask"):
+        return _on_dask(lambda x: x.sum() if case.function == "logsumexp" else x.map_blocks(np.copy), case, x)
+    return None
+
+
+PEERS = {"floor": floor, "softmaxx": softmaxx, "bare array": bare, "JAX": jax, "Dask": dask}

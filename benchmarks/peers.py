@@ -147,7 +147,7 @@ def onnx_runtime(case, x, options):
 def floor(case, x, options):
     """Copying the same bytes, or reading them for a reduction, on the same threads."""
     tensor = as_tensor(x)
-    if case.family in ("vocabulary", "kinds"):
+    if case.family == "vocabulary":
         return None
     if case.function in ("logsumexp", "sample", "token_stats") or ("other" in options and not case.backward):
         return tensor.sum
@@ -179,4 +179,4 @@ def job(name, case, x, options):
     If it has `steps`, one call counts as so many.
     """
     family = FAMILIES.get(case.family) or (loss_peers.PEERS if "other" in options else PEERS)
-    return (PEERS if name == "floor" else family)[name](case, x, options)
+    return (family.get(name) or PEERS[name])(case, x, options)

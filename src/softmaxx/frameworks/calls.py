@@ -1,6 +1,6 @@
 """What every framework that transforms a call does alike: run its formula, find derivatives, and add a batch axis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from softmaxx.frameworks import Axis, Derivative, Op, Role, Shape, shapes
@@ -64,6 +64,11 @@ class Call(NamedTuple):
             labels = self.cast(value, "int64")
             return rows.xp.clip(labels, -1, None) if self.type_of(value).startswith("u") else labels
         return value if name == "where" or role in (Role.LISTS, Role.SEED) else self.cast(value, geometry.work_dtype)
+
+    def read_by_derivatives(self, wanted: Iterable[str]) -> tuple[str, ...]:
+        """The names of the inputs and results that the op's derivatives for these inputs read."""
+        read = {each for name in wanted for each in self.op.saves.get(name, self.names)}
+        return tuple(name for name in (*self.names, *(each.name for each in self.op.returned)) if name in read)
 
     def can_batch(self, varying: Sequence[str]) -> bool:
         """Whether a batch of calls, in which these inputs vary, is one call on more rows."""

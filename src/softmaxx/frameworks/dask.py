@@ -9,12 +9,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from softmaxx.frameworks import Axis, Op, Result, Role, Shape, calls, layouts, numpy, numpy_groups, shapes
+from softmaxx.frameworks import Axis, InParts, Op, Result, Role, Shape, calls, layouts, numpy, numpy_groups, shapes
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
 from softmaxx.frameworks.numpy_inputs import as_array, float_type
 
 xp = da
+_FAN_IN = 16  # summaries that one task merges
 
 
 class Call(calls.Call):
@@ -62,24 +63,39 @@ def _by_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> lis
     if not is_cut:
         return _of_chunks(op, inputs, geometry)
 
-    parts = op.in_parts
+    parts, task = op.in_parts, functools.partial(_run_chunk, names=tuple(inputs), geometry=geometry)
     assert parts is not None
-    own = da.map_blocks(
-        parts.pack,
-        *_of_chunks(parts.summarise, inputs, geometry),
-        inputs.get("temperature", 1.0),
-        meta=_blank(x.ndim, parts.record),
-    )
-    total = da.reduction(own, parts.merge, parts.merge, axes, True, parts.record, meta=own._meta)
+    one_each = tuple((1,) * len(sizes) if i in axes else sizes for i, sizes in enumerate(chunks))
+    meta, temperature = _blank(x.ndim, parts.record), inputs.get("temperature", 1.0)
+    summarise = functools.partial(_summarise, parts, task)
+    own = da.map_blocks(summarise, temperature, *inputs.values(), token="summary", chunks=one_each, meta=meta)
+    total = da.reduction(own, _as_it_is, parts.merge, axes, True, parts.record, split_every=_FAN_IN, meta=meta)
 
     def finish(result: Result) -> Any:
         dtype = geometry.dtype_of(result)
         if result.extent == "rows":
             return da.map_blocks(parts.of_rows, total, result.name, dtype, meta=_blank(x.ndim, dtype))
-        shares = da.map_blocks(parts.share, own, total, meta=_blank(x.ndim, "float64"))
-        return _of_chunks(parts.write, inputs | {"share": shares}, geometry)[0]
+        write, meta = functools.partial(_write_part, parts, task), _meta_of(result, x, geometry)
+        return da.map_blocks(write, own, total, *inputs.values(), token=op.name, chunks=tuple(chunks), meta=meta)
 
     return [finish(result) for result in op.returned]
+
+
+def _as_it_is(summaries: Any, **settings: Any) -> Any:
+    return summaries
+
+
+def _summarise(parts: InParts, task: Any, temperature: Any, *values: Any) -> Any:
+    return parts.pack(*task(parts.summarise, *values), temperature)
+
+
+def _write_part(parts: InParts, task: Any, own: Any, total: Any, *values: Any) -> Any:
+    return task(parts.write, *values, share=parts.share(own, total))
+
+
+def _meta_of(result: Result, x: Any, geometry: shapes.Geometry) -> np.ndarray:
+    meta = _blank(x.ndim, geometry.dtype_of(result))
+    return np.ma.MaskedArray(meta) if np.ma.isMaskedArray(x._meta) and result.extent == "entries" else meta
 
 
 def _blank(rank: int, dtype: Any) -> np.ndarray:
@@ -100,15 +116,13 @@ def _chunked_as(chunks: Sequence[Shape], role: Role, value: Any) -> Any:
 def _of_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> list[Any]:
     """The op's results for each chunk alone. Totals are then added up."""
     x = inputs["x"]
-    task = functools.partial(_run_chunk, op, tuple(inputs), geometry)
+    task = functools.partial(_run_chunk, op, names=tuple(inputs), geometry=geometry)
 
     def mapped(result: Result, function: Any, *arguments: Any) -> Any:
         reduced = {"entries": (), "total": range(x.ndim)}.get(result.extent, geometry.axes)
         length = geometry.list_length if result.extent == "lists" else 1
         chunks = tuple((length,) * len(sizes) if i in reduced else sizes for i, sizes in enumerate(x.chunks))
-        meta = _blank(x.ndim, geometry.dtype_of(result))
-        meta = np.ma.MaskedArray(meta) if np.ma.isMaskedArray(x._meta) and result.extent == "entries" else meta
-        return da.map_blocks(function, *arguments, token=op.name, chunks=chunks, meta=meta)
+        return da.map_blocks(function, *arguments, token=op.name, chunks=chunks, meta=_meta_of(result, x, geometry))
 
     found = mapped(op.returned[0], task, *inputs.values())
     if len(op.returned) == 1:
@@ -117,8 +131,9 @@ def _of_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> lis
     return [each.sum() if result.extent == "total" else each for each, result in zip(results, op.returned, strict=True)]
 
 
-def _run_chunk(op: Op, names: Sequence[str], geometry: shapes.Geometry, x: Any, *others: Any) -> Any:
-    found = numpy.apply(op, x, dict(zip(names[1:], others, strict=True)), geometry.axes, geometry.dtype, None, True, 1)
+def _run_chunk(op: Op, x: Any, *values: Any, names: Sequence[str], geometry: shapes.Geometry, **more: Any) -> Any:
+    others = dict(zip(names[1:], values, strict=True)) | more
+    found = numpy.apply(op, x, others, geometry.axes, geometry.dtype, None, True, thread_count=1)
     if len(op.returned) == 1:
         return found
     return tuple(np.reshape(each, (1,) * x.ndim) if not each.ndim else each for each in found)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from softmaxx.frameworks import Axis, Op, Shape, jax_primitive, layouts, numpy, numpy_groups, shapes
+from softmaxx.frameworks import jax_gradients as jax_gradients  # it registers itself
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.jax_calls import Call
 from softmaxx.frameworks.jax_calls import cast as cast

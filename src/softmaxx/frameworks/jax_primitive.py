@@ -13,17 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from softmaxx.cpu import calls, threads
 from softmaxx.frameworks import layouts, shapes
-from softmaxx.frameworks.calls import Derivation
 from softmaxx.frameworks.jax_calls import Call
 
 Floats = tuple[float | None, ...]
 
-_primitive = Primitive("softmaxx")
-_primitive.multiple_results = True
+primitive = Primitive("softmaxx")
+primitive.multiple_results = True
 
 
 def evaluate(call: Any, *values: Any) -> list[Any]:
@@ -34,28 +33,28 @@ def evaluate(call: Any, *values: Any) -> list[Any]:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _compiled(call: Call, floats: Floats, *arrays: Any) -> list[Any]:
     if not all(jax.typeof(each).sharding.mesh.empty for each in arrays):
-        return list(call.by_formula(*_values(floats, arrays)))  # its parts know how shardings carry over
-    return _primitive.bind(*arrays, call=call, floats=floats)
+        return list(call.by_formula(*values_of(floats, arrays)))  # its parts know how shardings carry over
+    return primitive.bind(*arrays, call=call, floats=floats)
 
 
-def _values(floats: Floats, arrays: Sequence[Any]) -> list[Any]:
+def values_of(floats: Floats, arrays: Sequence[Any]) -> list[Any]:
     remaining = iter(arrays)
     return [next(remaining) if each is None else each for each in floats]
 
 
 def _formula(*arrays: Any, call: Call, floats: Floats) -> tuple[Any, ...]:
-    return call.by_formula(*_values(floats, arrays))
+    return call.by_formula(*values_of(floats, arrays))
 
 
-@_primitive.def_impl
+@primitive.def_impl
 def _run_now(*arrays: Any, call: Call, floats: Floats) -> list[Any]:
     with jax.disable_jit(False):
         return _compiled(call, floats, *arrays)
 
 
-@_primitive.def_abstract_eval
+@primitive.def_abstract_eval
 def _result_types(*arrays: Any, call: Call, floats: Floats) -> list[Any]:
-    inputs = call.outlines(_values(floats, arrays))
+    inputs = call.outlines(values_of(floats, arrays))
     geometry = call.measure(inputs)
     shapes.align(call.op, inputs, geometry)
     return [
@@ -91,7 +90,7 @@ def _bind(call: Call, inputs: tuple[shapes.Input, ...], default_float: str, thre
 
 def _kernel(*arrays: Any, call: Call, floats: Floats) -> Sequence[Any]:
     """JAX may have no 64-bit types, so such numbers come and go as pairs of words."""
-    values = _values(floats, arrays)
+    values = values_of(floats, arrays)
     run, results = _bind(call, tuple(call.outlines(values)), call.default_float(), threads.count)
     if run is None:
         return call.by_formula(*values)
@@ -114,8 +113,8 @@ def _lower_for_cpu(context: Any, *arrays: Any, **settings: Any) -> Any:
     return mlir.lower_fun(_formula if is_portable else _kernel)(context, *arrays, **settings)
 
 
-mlir.register_lowering(_primitive, mlir.lower_fun(_formula))
-mlir.register_lowering(_primitive, _lower_for_cpu, "cpu")
+mlir.register_lowering(primitive, mlir.lower_fun(_formula))
+mlir.register_lowering(primitive, _lower_for_cpu, "cpu")
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], call: Call, floats: Floats) -> tuple[Any, list[int]]:
@@ -124,41 +123,11 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], call: Call, floats
     if call.can_batch([name for name, axis in zip(names, axes, strict=True) if axis is not None]):
         batches = [batching.bdim_at_front(array, axis, size) for array, axis in zip(arrays, axes, strict=True)]
         batches = [jnp.broadcast_to(each, (size, *each.shape[1:])) for each in batches]
-        whole, values = call.batched(_values(floats, batches))
+        whole, values = call.batched(values_of(floats, batches))
         results = evaluate(whole, *values)
     else:
         results = list(jax.vmap(functools.partial(_formula, call=call, floats=floats), tuple(axes))(*arrays))
     return results, [0] * len(results)
 
 
-batching.primitive_batchers[_primitive] = _batch
-
-
-def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], call: Call, floats: Floats) -> tuple[Any, list[Any]]:
-    """JAX transposes this for reverse mode. The usual case, of one result by x alone, uses the op's own derivative."""
-    op, values, results = call.op, _values(floats, arrays), _primitive.bind(*arrays, call=call, floats=floats)
-    varying = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    saved = dict(zip(call.names, values, strict=True))
-    if varying != [0] or "x" not in op.derivatives or len(results) > 1:
-        indices = {result.name: each for result, each in zip(op.returned, results, strict=True) if result.is_index}
-
-        def formula(*varied: Any) -> tuple[Any, ...]:
-            given = dict(enumerate(arrays)) | dict(zip(varying, varied, strict=True))
-            return call.by_formula(*_values(floats, [*given.values()]), **indices)
-
-        return results, list(jax.jvp(formula, [arrays[i] for i in varying], [tangents[i] for i in varying])[1])
-
-    (result,), extent, tangent = results, op.returned[0].extent, tangents[0]
-    if extent == "entries":  # only a formula can be transposed
-
-        def pull_back(upstream: Any) -> Any:
-            run = Derivation(Call.by_formula, call, saved | {"out": result}, [upstream])
-            return run.gradient_of("x").astype(tangent.dtype)
-
-        return results, list(jax.vjp(pull_back, jnp.ones_like(result))[1](tangent))
-    gradient = Derivation(evaluate, call, saved, [1.0]).gradient_of("x")
-    axes = None if extent == "total" else call.measure(call.outlines(values)).axes
-    return results, [jnp.sum(gradient * tangent, axes, result.dtype).reshape(result.shape)]
-
-
-ad.primitive_jvps[_primitive] = _jvp
+batching.primitive_batchers[primitive] = _batch

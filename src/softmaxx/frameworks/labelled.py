@@ -24,7 +24,11 @@ class Labelled:
     whole: Any
     values: Any
     names: tuple[Hashable, ...] | None  # of its axes; None if only their labels can tell them apart
-    indexes: tuple[Any, ...]  # a pandas.Index for each axis, or None
+
+    @property
+    def indexes(self) -> tuple[Any, ...]:
+        """A pandas.Index for each axis, or None."""
+        raise NotImplementedError
 
     def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
         """`new` is the index of the new axis."""
@@ -38,7 +42,7 @@ class Labelled:
 
     def line_up(self, name: str, value: Any, axes: Axes) -> Any:
         """Another input's values, with these axes of x, in x's order. One without labels is left as it is."""
-        own = labels_of(name, value)
+        own = None if type(value) is float else labels_of(name, value)
         if own is None or not own.indexes:
             return value if own is None else own.values
         places, values = self._places(name, own, axes), own.values
@@ -90,7 +94,7 @@ def _order(name: str, own: Any, wanted: Any) -> np.ndarray | None:
 
 def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None, out: Any, keepdims: bool) -> Any:
     own = labels_of(op.x_name, x)
-    every, reduced = range(len(own.indexes)), shapes.resolve_axes(axis, x.shape)
+    every, reduced = range(own.values.ndim), shapes.resolve_axes(axis, own.values.shape)
     kept, per_row = [i for i in every if i not in reduced], [None if i in reduced else i for i in every]
     spans: dict[Role, Axes] = {Role.PER_ROW: kept, Role.LABELS: kept, Role.PER_CLASS: reduced}
 

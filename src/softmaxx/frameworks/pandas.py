@@ -13,6 +13,10 @@ from softmaxx.frameworks.labelled import Axes, Labelled
 
 
 class _Table(Labelled):
+    @property
+    def indexes(self) -> tuple[Any, ...]:
+        return tuple(self.whole.axes)
+
     def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
         indexes = [new if axis is None else self.indexes[axis] for axis in axes]
         if len(indexes) == 1:
@@ -55,7 +59,7 @@ def _numbers(name: str, table: Any) -> np.ndarray:
 
 
 def take_apart(name: str, table: Any) -> Labelled:
-    return _Table(table, _numbers(name, table), None, tuple(table.axes))
+    return _Table(table, _numbers(name, table), None)
 
 
 def with_values(series: Any, values: np.ndarray) -> Any:

@@ -30,8 +30,7 @@ def _keeper(call: Call, needs: tuple[bool, ...]) -> tuple[bool, tuple[str, ...],
     op, uses_kernels = call.op, has_derivatives(call, needs)
     names = (*call.names, *(each.name for each in op.returned))
     indices = [each.name for each in op.returned if each.is_index]
-    read = {each for name in itertools.compress(call.names, needs) for each in op.saves.get(name, call.names)}
-    kept = tuple(name for name in names if name in read) if uses_kernels else (*call.names, *indices)
+    kept = call.read_by_derivatives(itertools.compress(call.names, needs)) if uses_kernels else (*call.names, *indices)
     return uses_kernels, kept, tuple(map(names.index, kept))
 
 

@@ -1,5 +1,6 @@
 """DataArrays, around any kind of array that we know."""
 
+import functools
 import itertools
 from collections.abc import Hashable
 from typing import Any
@@ -16,12 +17,11 @@ class _Cube(Labelled):
     def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
         """Attributes, such as units, describe the input, so they are not kept."""
         dims = self.whole.dims
-        kept = {dims[axis] for axis in axes if axis is not None}
+        kept = [dims[axis] for axis in axes if axis is not None]
+        if len(kept) == len(axes):  # what xarray's own reductions use, at a tenth of the constructor's cost
+            return self.whole._replace_maybe_drop_dims(xr.Variable(kept, values))
         coords = self.whole.coords
-        if len(kept) < len(dims):
-            coords = coords.drop_vars(
-                [name for name, each in coords.variables.items() if not kept.issuperset(each.dims)]
-            )
+        coords = coords.drop_vars([name for name, each in coords.variables.items() if not set(each.dims) <= set(kept)])
         spare = itertools.chain(
             (each for each in dims if each not in kept), (f"dim_{i}" for i in itertools.count(len(dims)))
         )
@@ -29,6 +29,10 @@ class _Cube(Labelled):
         names = [title or next(spare) if axis is None else dims[axis] for axis in axes]
         result = xr.DataArray(values, coords, names, self.whole.name)
         return result if new is None else result.assign_coords({names[list(axes).index(None)]: new.to_numpy()})
+
+    @functools.cached_property
+    def indexes(self) -> tuple[Any, ...]:
+        return tuple(map(self.whole.indexes.get, self.whole.dims))
 
     def assign(self, values: Any) -> None:
         self.whole[...] = values
@@ -40,8 +44,7 @@ class _Cube(Labelled):
 def take_apart(name: str, array: Any) -> Labelled:
     if isinstance(array, xr.Dataset):
         raise TypeError(f"{name} is a Dataset; pass one of its variables, or use its `map` method")
-    indexes = array.indexes
-    return _Cube(array, array.data, array.dims, tuple(indexes.get(dim) for dim in array.dims))
+    return _Cube(array, array.data, array.dims)
 
 
 def with_values(array: Any, values: Any) -> Any:
