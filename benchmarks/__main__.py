@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks import memory, report, startup, timing
+from benchmarks import memory, report, soak, startup, timing
 from benchmarks.cases import SUITES
 
-TABLES = {"memory": memory.table, "linear-memory": memory.linear_table, "startup": startup.table}
+TABLES = {"memory": memory.table, "linear-memory": memory.linear_table, "startup": startup.table, "soak": soak.table}
 DOCS = Path(__file__).parents[1] / "docs"
 
 

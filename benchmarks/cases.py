@@ -7,6 +7,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 
+from benchmarks import sweep
 from tests.reference import log_softmax, logits, softmax
 
 
@@ -25,7 +26,7 @@ class Case(NamedTuple):
     def label(self):
         axis = f"axis {self.axis}" if self.axis != -1 else ""
         notes = [self.option * (self.option not in ("labels", "teacher")), self.note, "with backward" * self.backward]
-        name = self.function * (self.family in ("activations", "vocabulary", "kinds"))
+        name = self.function * (self.family in ("activations", "vocabulary", "kinds", "sweep"))
         return ", ".join(filter(None, [name, " x ".join(map(str, self.shape)), axis, self.data, *notes]))
 
     def inputs(self):
@@ -222,7 +223,36 @@ LINEAR_CASES = [
 THREE = ("softmax", "log_softmax", "logsumexp")
 kind = functools.partial(Case, family="kinds")
 
+SWEPT = [  # shape, data, dtype
+    ((101, 103), "", "float32"),
+    ((90001, 7), "", "float32"),
+    ((23, 40009), "", "float32"),
+    ((701, 911), "Fortran order", "float64"),
+    ((1201, 523), "sliced", "bfloat16"),
+]
+
+
+def _sweep(backward):
+    names = [name for name, entry in sweep.ENTRIES.items() if (entry.learned if backward else "learned" not in name)]
+    return [
+        Case(name, shape, data=data, dtype=dtype, backward=backward, note=dtype, family="sweep")
+        for name in names
+        for shape, data, dtype in SWEPT
+    ]
+
+
 SUITES = {
+    "sweep": Suite(_sweep(backward=False), peers=("PyTorch", "JAX"), ours=BOTH_INTERFACES),
+    "sweep-backward": Suite(_sweep(backward=True), peers=("PyTorch",), ours=TENSORS),
+    "sweep-containers": Suite(
+        [
+            Case(name, shape, dtype="float64", note=note, family="sweep")
+            for note in sweep.CONTAINERS
+            for name in ("softmax", "logsumexp of all", "log_sigmoid")
+            for shape in ((2, 5), (101, 103), (30011, 7))
+        ],
+        peers=("SciPy",),
+    ),
     "labelled": Suite(
         [
             kind(name, shape, note=note)

@@ -11,7 +11,7 @@ from benchmarks.cases import LINEAR_CASES, MEMORY_CASES
 LIBRARIES = ("softmaxx", "softmaxx, tensors", "PyTorch")
 
 
-def _megabytes(field):
+def megabytes(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
 
 
@@ -20,9 +20,9 @@ def _extra_peak(name, case):
     peers.job(name, small, *small.inputs())()  # starts threads and loads code, with no result large enough to keep
     job = peers.job(name, case, *case.inputs())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _megabytes("VmRSS")
+    before = megabytes("VmRSS")
     job()
-    return _megabytes("VmHWM") - before
+    return megabytes("VmHWM") - before
 
 
 def _in_new_process(name, case):

@@ -45,7 +45,7 @@ def _error(case, x, options, result):
     if case.backward or options.keys() & {"grad_output", "factors"}:
         return None  # gradients cancel, so they have no bound in ULP
     definition = next((row[2] for row in reference.CURVES if row[:2] == (case.function, {})), None)
-    if case.family and (options or not definition or case.family == "kinds"):
+    if case.family and (options or not definition or case.family != "activations"):
         return None
     if "other" in options:
         return _loss_error(case, x, options, result)

@@ -47,6 +47,9 @@ def test_the_users_numba_settings_do_not_matter(run_python, tmp_path):
 
 
 OTHER_TESTS = [
+    "test_activations.py::test_accuracy",
+    "test_sampled.py::test_a_matrix_of_any_type_and_strides",
+    "test_hierarchical.py::test_sampling",
     "test_sampling.py::test_kept_sets",
     "test_sampling.py::test_draws_invert_the_cumulative_sum",
     "test_cross_entropy.py::test_special_rows",
@@ -60,7 +63,8 @@ def test_lesser_instruction_sets(name):
     if name == isa.current().name or (name == "avx2" and isa.current().name != "avx512"):
         pytest.skip("this processor has no such lesser instruction set")
     files = [
-        Path(__file__).with_name(f"test_{topic}.py") for topic in ("accuracy", "special_rows", "weights", "inputs")
+        Path(__file__).with_name(f"test_{topic}.py")
+        for topic in ("accuracy", "special_rows", "weights", "inputs", "stress")
     ]
     files += [f"{Path(__file__).parent}/{test}" for test in OTHER_TESTS]
     command = [
