@@ -63,7 +63,7 @@ def test_bad_files(tmp_path, capsys):
         (lambda: path.write_bytes(pickle.dumps([1.0] * 9)), "is no .npy file"),
         (lambda: np.save(path, np.array([{}])), "pickled"),
         (lambda: np.save(path, ["text"]), "has dtype"),
-        (path.unlink, "nor a file"),
+        (path.unlink, "not a file"),
     ]:
         make()
         with pytest.raises(SystemExit, match="2"):

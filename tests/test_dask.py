@@ -62,6 +62,7 @@ def test_odd_chunks():
     masked = da.ma.masked_greater(da.from_array(np.array([0.0, 0, 50]), 2), 9)
     assert smx.softmax(masked).compute().tolist() == [0.5, 0.5, None]
     assert_allclose(smx.logsumexp(masked).compute(), np.log(2))
+    assert smx.logsumexp(da.zeros((0, 5), chunks=2)).compute() == -inf
     kept = (x := da.arange(6.0, chunks=2))[x > 3]
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         smx.softmax(kept)

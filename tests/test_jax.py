@@ -79,8 +79,9 @@ def test_draws_take_a_key():
     assert abs(jax.jit(act.stochastic_binary)(jnp.zeros(20_000), key).mean() - 0.5) < 0.01
     assert len(set(jax.vmap(lambda key: smx.sample(x, rng=key))(jax.random.split(key, 99)).tolist())) == 3
     assert_array_equal(smx.sample(x, num_samples=9, rng=1), smx.sample(np.asarray(x), num_samples=9, rng=1))
+    assert jax.vmap(act.stochastic_binary, (None, 0))(x, jax.random.split(key, 4)).shape == (4, 3)
     with pytest.raises(TypeError, match="pass a key"):
-        jax.jit(smx.sample)(x)
+        jax.jit(lambda temperature: smx.sample(x, temperature=temperature))(0.5)
 
 
 def test_several_devices(run_python):

@@ -63,12 +63,40 @@ def test_arguments_line_up_by_label(wrap):
 def test_dimensions_go_by_name():
     square = xr.DataArray(X[:, :3], dims=("i", "j"))
     xr.testing.assert_allclose(smx.softmax(square, "j", bias=-square.T), square * 0 + 1 / 3)
-    with pytest.raises(ValueError, match="bias has axes"):
+    with pytest.raises(ValueError, match="bias has dimensions"):
         smx.softmax(square, bias=xr.DataArray([1, 2, 3], dims="k"))
     with pytest.raises(ValueError, match="axis is 'k'"):
         smx.softmax(square, "k")
     with pytest.raises(TypeError, match="Dataset"):
         smx.softmax(CUBE.to_dataset())
+
+
+def test_which_axis_a_series_goes_along():
+    square, bias = pd.DataFrame(np.zeros((2, 2)), [*"ab"], [*"ba"]), pd.Series([0, np.log(3)], [*"ab"])
+    assert_allclose(smx.softmax(square, bias=bias), [[0.75, 0.25]] * 2)
+    assert_allclose(smx.softmax(square.rename_axis("i"), "i", bias=bias.rename_axis("i")).T, [[0.25, 0.75]] * 2)
+    assert_allclose(smx.softmax(FRAME, temperature=abs(FRAME[["a"]])[::-1]), smx.softmax(X, temperature=abs(X[:, 0])))
+    levels = pd.Series(X[0], pd.MultiIndex.from_product([[0, 1]] * 2, names=[*"pq"]))
+    assert_allclose(smx.softmax(levels, bias=-levels.swaplevel()), 0.25)
+
+
+@pytest.mark.parametrize("wrap", [lambda each: each, xr.DataArray], ids=["pandas", "xarray"])
+def test_a_labelled_matrix(wrap):
+    units = pd.Index([*"yz"], name="unit")
+    matrix, bias = pd.DataFrame(X[:2] / 2, units, FRAME.columns), pd.Series([1.0, 5], units)
+    upstream = pd.DataFrame(X[:, :2], FRAME.index, units)
+    x, given, reversed_bias = wrap(FRAME), wrap(matrix.iloc[:, ::-1]), wrap(bias[::-1])
+    given = given.T if wrap is xr.DataArray else given
+    xr.testing.assert_allclose(
+        xr.DataArray(activations.linear(x, given, reversed_bias)), xr.DataArray(FRAME @ matrix.T + bias)
+    )
+    found = activations.linear_grad(x, wrap(upstream.iloc[::-1, ::-1]), given, reversed_bias)
+    expected = (upstream.T @ FRAME).iloc[:, ::-1]
+    assert_allclose(found.hidden, upstream @ matrix)
+    assert_allclose(found.weight, expected.T if wrap is xr.DataArray else expected)
+    assert_allclose(found.bias, upstream.sum()[::-1])
+    loss = smx.linear_cross_entropy(x, given, [0, 1, 1], weight=reversed_bias)
+    assert_allclose(loss, smx.cross_entropy(FRAME @ matrix.T, [0, 1, 1], weight=bias))
 
 
 def test_nullable_mixed_and_text_columns():
@@ -87,6 +115,7 @@ def test_groups_of_any_labels():
     assert_series_equal(shares, pd.Series([0.5, 1, 0.5], frame.index, name="utility"))
     expected = np.log(np.exp(frame["utility"]).groupby(frame["trip"]).sum())
     assert_series_equal(smx.segment_logsumexp(frame["utility"], frame["trip"]), expected)
+    assert smx.segment_logsumexp(frame["utility"][::2], frame["trip"]).index.tolist() == ["b"]
     assert smx.segment_logsumexp(CUBE, CUBE.age > 35).sizes == {"age": 2, "mode": 4}
 
 

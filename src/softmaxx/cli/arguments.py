@@ -78,7 +78,9 @@ def _softmax(words: Sequence[str]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written file is cleared away
+        for stop in signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM):
+            if signal.getsignal(stop) == signal.SIG_DFL:  # then a half-written file is cleared away
+                signal.signal(stop, signal.default_int_handler)
     try:
         if words == ["info"]:
             print(_info())

@@ -94,7 +94,7 @@ def _results(op: Op, source: _Stored, blocks: list[Block], options: dict[str, An
 def _header(path: Path) -> np.memmap:
     """Its data is never touched."""
     if not path.is_file():
-        raise ValueError(f"{path} is neither a number nor a file")
+        raise ValueError(f"{path} is not a file; with --output, pass the path of a .npy file")
     try:
         return npy.open_memmap(path, "r")
     except (ValueError, OverflowError, SyntaxError, TokenError) as error:

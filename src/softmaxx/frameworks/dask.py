@@ -57,8 +57,8 @@ def _by_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> lis
     x, axes = da.broadcast_to(inputs["x"], geometry.shape), geometry.axes
     chunks = [tuple(filter(None, sizes)) or (0,) for sizes in x.chunks]
     is_cut = any(len(chunks[axis]) > 1 for axis in axes)
-    if is_cut and op.in_parts is None:
-        chunks, is_cut = x.rechunk({i: -1 if i in axes else "auto" for i in range(x.ndim)}).chunks, False
+    if is_cut and (op.in_parts is None or 0 in geometry.shape):
+        chunks, is_cut = x.rechunk({i: -1 if i in axes or not x.size else "auto" for i in range(x.ndim)}).chunks, False
     inputs = {name: _chunked_as(chunks, op.role(name), each) for name, each in (inputs | {"x": x}).items()}
     if not is_cut:
         return _of_chunks(op, inputs, geometry)
@@ -158,6 +158,10 @@ def as_operand(x: Any, name: str, value: Any) -> Any:
 def uniforms(x: Any, shape: Shape, rng: Any) -> Any:
     drawn = numpy.uniforms(x, shape, rng)
     return drawn if shape else float(drawn)
+
+
+def add_rows(matrix: Any, gradient: Any, factor: float) -> None:
+    raise TypeError("matrix is a Dask array, which cannot be changed in place; pass a NumPy array")
 
 
 def peek(array: Any) -> None:

@@ -1,5 +1,6 @@
 """Runs an Op on JAX arrays and tracers."""
 
+import math
 from typing import Any
 
 import jax
@@ -9,13 +10,13 @@ import numpy as np
 from softmaxx.frameworks import Axis, Op, Shape, jax_primitive, layouts, numpy, numpy_groups, shapes
 from softmaxx.frameworks import jax_gradients as jax_gradients  # it registers itself
 from softmaxx.frameworks.formulas import Rows
-from softmaxx.frameworks.jax_calls import Call
+from softmaxx.frameworks.jax_calls import Call, put_beside
 from softmaxx.frameworks.jax_calls import cast as cast
 from softmaxx.frameworks.jax_calls import default_float as default_float
+from softmaxx.frameworks.jax_calls import peek as peek
 from softmaxx.frameworks.jax_routines import add_rows as add_rows
 from softmaxx.frameworks.jax_routines import factors as factors
 from softmaxx.frameworks.jax_routines import linear as linear
-from softmaxx.frameworks.jax_routines import peek as peek
 from softmaxx.frameworks.jax_routines import perform as perform
 from softmaxx.frameworks.numpy import crew as crew
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
@@ -28,20 +29,9 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
     if out is not None:
         raise TypeError("out is given, but a JAX array cannot change; leave it out")
     dtype = dtype and jax.dtypes.canonicalize_dtype(dtype).name
-    # A float is part of a compiled program, so one that may change from call to call goes to the kernel directly.
-    if any(type(each) is float and each % 1 for each in others.values()) and _are_at_hand(x, *others.values()):
-        is_float = x.dtype.name in shapes.FLOATS
-        found = numpy.apply(
-            op, np.asarray(x), others, axis, dtype or (None if is_float else default_float()), None, keepdims
-        )
-        return jax.device_put(found)
     values = [beside(x, name, value) for name, value in others.items()]
     results = jax_primitive.evaluate(Call(op, ("x", *others), axis, dtype, keepdims), x, *values)
     return tuple(results) if len(results) > 1 else results[0]
-
-
-def _are_at_hand(*values: Any) -> bool:
-    return all(peek(each) is not None for each in values if isinstance(each, jax.Array))
 
 
 def to_array(name: str, value: Any) -> Any:
@@ -68,15 +58,18 @@ def as_operand(x: Any, name: str, value: Any) -> Any:
 
 def uniforms(x: Any, shape: Shape, rng: Any) -> Any:
     """In float64, whatever JAX's default."""
-    if isinstance(x, jax.core.Tracer) and (rng is None or isinstance(rng, np.random.Generator)):
+    has_state = rng is None or isinstance(rng, np.random.Generator)
+    if has_state and any(isinstance(each, jax.core.Tracer) for each in (x, jax.lax.neg(0.0))):  # jit traces even that
         raise TypeError(f"rng is {rng}, whose draws would be fixed when this is traced; pass a key of jax.random")
+    count = math.prod(shape)
     if not isinstance(rng, jax.Array):
-        words = numpy.uniforms(x, (*shape, 1), rng).view(np.uint32)
+        words = numpy.uniforms(x, (count, 1), rng).view(np.uint32)
     else:  # made as bits, since float64 arithmetic may be off: each lower power of two is half as likely
-        scale, high, low = jax.random.bits(rng, (3, *shape), np.uint32)
+        key = jax.random.key(rng) if not rng.ndim and jnp.issubdtype(rng.dtype, np.integer) else rng
+        scale, high, low = jax.random.bits(key, (3, count), np.uint32)
         words = jnp.stack([low, (1022 - jax.lax.clz(scale)) << 20 | high >> 12], -1)
     with jax.enable_x64(True):
-        return jax.lax.bitcast_convert_type(words, np.float64)
+        return jax.lax.bitcast_convert_type(words, np.float64).reshape(shape)
 
 
 def to_numpy(array: Any) -> Any:
@@ -100,8 +93,8 @@ class _Groups(Rows):
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> Any:
     x = x if x.dtype.name in shapes.FLOATS else cast(as_operand(x, "x", x), "float64")
-    if _are_at_hand(x, segment_ids):
-        return jax.device_put(numpy.apply_to_groups(op, np.asarray(x), segment_ids))
+    if peek(x) is not None and (not isinstance(segment_ids, jax.Array) or peek(segment_ids) is not None):
+        return put_beside(x, numpy.apply_to_groups(op, np.asarray(x), segment_ids))
     known = to_numpy(segment_ids := to_array("segment_ids", segment_ids))
     numpy_groups.check_ids(shapes.Input("segment_ids", segment_ids.shape, segment_ids.dtype.name), x.shape)
     if known is not None and known.min(initial=0) < 0:

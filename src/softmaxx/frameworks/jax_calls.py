@@ -18,6 +18,19 @@ def default_float() -> str:
     return jax.dtypes.canonicalize_dtype(np.float64).name
 
 
+def peek(array: Any) -> Any:
+    """The values, if looking costs no copy from a device and ends no trace. Otherwise None."""
+    if isinstance(array, jax.core.Tracer):
+        return None
+    is_at_hand = not isinstance(array, jax.Array) or [device.platform for device in array.devices()] == ["cpu"]
+    return np.asarray(array) if is_at_hand else None
+
+
+def put_beside(x: Any, values: Any) -> Any:
+    """NumPy's arrays, on x's one device."""
+    return jax.device_put(values, next(iter(x.devices())) if x.committed else None)
+
+
 def seeded_uniforms(seed: Any, shape: Shape) -> Any:
     words = jax.lax.bitcast_convert_type(seed, np.uint32).ravel()
     return jax.random.uniform(jax.random.fold_in(jax.random.key(words[0]), words[-1]), shape)

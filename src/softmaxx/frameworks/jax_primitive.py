@@ -16,8 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from softmaxx.cpu import calls, threads
-from softmaxx.frameworks import layouts, shapes
-from softmaxx.frameworks.jax_calls import Call
+from softmaxx.frameworks import layouts, numpy, shapes
+from softmaxx.frameworks.jax_calls import Call, peek, put_beside
 
 Floats = tuple[float | None, ...]
 
@@ -27,14 +27,22 @@ primitive.multiple_results = True
 
 def evaluate(call: Any, *values: Any) -> list[Any]:
     floats = tuple(value if type(value) is float else None for value in values)
-    return _compiled(call, floats, *[value for value in values if type(value) is not float])
+    run = _staged if _may_vary(floats) else _compiled
+    return run(call, floats, *[value for value in values if type(value) is not float])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _compiled(call: Call, floats: Floats, *arrays: Any) -> list[Any]:
+def _may_vary(floats: Floats) -> bool:
+    """Floats are part of a compiled program. Whole ones are settings, but an annealed temperature is ever new."""
+    return any(each % 1 for each in floats if each is not None)
+
+
+def _staged(call: Call, floats: Floats, *arrays: Any) -> list[Any]:
     if not all(jax.typeof(each).sharding.mesh.empty for each in arrays):
         return list(call.by_formula(*values_of(floats, arrays)))  # its parts know how shardings carry over
     return primitive.bind(*arrays, call=call, floats=floats)
+
+
+_compiled = jax.jit(_staged, static_argnums=(0, 1), inline=True)
 
 
 def values_of(floats: Floats, arrays: Sequence[Any]) -> list[Any]:
@@ -48,11 +56,19 @@ def _formula(*arrays: Any, call: Call, floats: Floats) -> tuple[Any, ...]:
 
 @primitive.def_impl
 def _run_now(*arrays: Any, call: Call, floats: Floats) -> list[Any]:
+    at_hand = [peek(each) for each in arrays] if _may_vary(floats) else [None]
+    if all(each is not None for each in at_hand):
+        x, *others = values_of(floats, at_hand)
+        types = _result_types(*arrays, call=call, floats=floats)
+        dtype = call.measure(call.outlines([x, *others])).dtype
+        found = numpy.apply(
+            call.op, x, dict(zip(call.names[1:], others, strict=True)), call.axis, dtype, None, call.keepdims
+        )
+        return put_beside(jnp.asarray(arrays[0]), list(found) if len(types) > 1 else [found])
     with jax.disable_jit(False):
         return _compiled(call, floats, *arrays)
 
 
-@primitive.def_abstract_eval
 def _result_types(*arrays: Any, call: Call, floats: Floats) -> list[Any]:
     inputs = call.outlines(values_of(floats, arrays))
     geometry = call.measure(inputs)
@@ -63,6 +79,9 @@ def _result_types(*arrays: Any, call: Call, floats: Floats) -> list[Any]:
         )
         for result in call.op.returned
     ]
+
+
+primitive.def_abstract_eval(_result_types)
 
 
 @functools.cache

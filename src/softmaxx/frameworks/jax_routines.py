@@ -5,18 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from softmaxx.frameworks import Routine, numpy_routines, shapes
-from softmaxx.frameworks.jax_calls import cast, default_float, seeded_uniforms
-
-
-def peek(array: Any) -> Any:
-    """The values, if looking costs no copy from a device and ends no trace. Otherwise None."""
-    if isinstance(array, jax.core.Tracer):
-        return None
-    is_at_hand = not isinstance(array, jax.Array) or [device.platform for device in array.devices()] == ["cpu"]
-    return np.asarray(array) if is_at_hand else None
+from softmaxx.frameworks.jax_calls import cast, default_float, peek, put_beside, seeded_uniforms
 
 
 def factors(*arrays: Any) -> tuple[list[Any], str]:
@@ -58,7 +49,7 @@ def perform(routine: Routine, inputs: Sequence[Any], sparse: bool = False, **set
     values = [peek(each) if isinstance(each, jax.Array) else each for each in inputs]
     if any(value is None and each is not None for value, each in zip(values, inputs, strict=True)):
         return routine.formula(JaxTools(), *inputs, **settings)
-    return jax.device_put(numpy_routines.perform(routine, values, **settings))
+    return put_beside(inputs[0], numpy_routines.perform(routine, values, **settings))
 
 
 def add_rows(matrix: Any, gradient: Any, factor: float) -> None:

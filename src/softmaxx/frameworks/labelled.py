@@ -30,8 +30,8 @@ class Labelled:
         """A pandas.Index for each axis, or None."""
         raise NotImplementedError
 
-    def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
-        """`new` is the index of the new axis."""
+    def relabelled(self, values: Any, axes: Axes, title: Hashable = None, index: Any = None) -> Any:
+        """`title` and `index` are those of a new axis."""
         raise NotImplementedError
 
     def assign(self, values: Any) -> None:
@@ -58,30 +58,45 @@ class Labelled:
             else values[tuple(slice(None) if i in places else None for i in range(len(axes)))]
         )
 
+    def title(self, axis: int) -> Hashable:
+        return self.indexes[axis].name if self.names is None else self.names[axis]
+
     def _places(self, name: str, own: Labelled, axes: Axes) -> list[int]:
-        """Where in `axes` each of the input's own goes: by name, else by its labels, else as in NumPy."""
-        rank = len(own.indexes)
-        if rank <= len(axes) and (own.names is None or self.names is None):
-            known = [i for i, axis in enumerate(axes) if axis is not None] if rank == 1 < len(axes) else []
-            theirs = {i: self.indexes[axes[i] or 0] for i in known}
-            fitting = [i for i in known if theirs[i] is not None and theirs[i].equals(own.indexes[0])]
-            fitting = fitting or [
-                i
-                for i in known
-                if theirs[i] is not None and own.indexes[0] is not None and theirs[i].isin(own.indexes[0]).all()
-            ]
-            return fitting[-1:] or list(range(len(axes) - rank, len(axes)))
-        wanted = [None if axis is None or self.names is None else self.names[axis] for axis in axes]
-        free = [i for i, axis in enumerate(axes) if axis is None]
-        if rank > len(axes) or own.names is None or sum(each not in wanted for each in own.names) > len(free):
-            raise ValueError(
-                f"{name} has axes {own.names or rank}; it may only have {tuple(wanted) if self.names else len(axes)}"
-            )
-        return [wanted.index(each) if each in wanted else free.pop(0) for each in own.names]
+        """Where in `axes` each of the input's own goes."""
+        rank, titles = len(own.indexes), [None if axis is None else self.title(axis) for axis in axes]
+        if own.names is not None and self.names is not None:
+            free = [place for place, axis in enumerate(axes) if axis is None]
+            if sum(each not in titles for each in own.names) > len(free):
+                raise ValueError(f"{name} has dimensions {own.names}; it may only have {tuple(filter(None, titles))}")
+            return [titles.index(each) if each in titles else free.pop(0) for each in own.names]
+        if rank > len(axes):
+            raise ValueError(f"{name} has {rank} axes; it may only have {len(axes)}")
+        found = self._place_of_series(own, axes, titles) if rank == 1 < len(axes) else []
+        return found or list(range(len(axes) - rank, len(axes)))
+
+    def _place_of_series(self, own: Labelled, axes: Axes, titles: list[Hashable]) -> list[int]:
+        """The axis of its name; else the last with just its labels; else the last whose labels it has all of."""
+        (index,), title = own.indexes, own.title(0)
+        if title is not None and titles.count(title) == 1:
+            return [titles.index(title)]
+        theirs = {place: self.indexes[axis] for place, axis in enumerate(axes) if axis is not None}
+        covered = [place for place, each in theirs.items() if _covers(index, each)]
+        return [place for place in covered if len(theirs[place]) == len(index)][-1:] or covered[-1:]
+
+
+def _covers(own: Any, wanted: Any) -> bool:
+    if own is None or wanted is None or own.nlevels != wanted.nlevels:
+        return False
+    return own.equals(wanted) or bool(wanted.isin(_in_level_order(own, wanted)).all())
+
+
+def _in_level_order(own: Any, wanted: Any) -> Any:
+    is_shuffled = own.names != wanted.names and set(own.names) == set(wanted.names) and None not in own.names
+    return own.reorder_levels(wanted.names) if is_shuffled else own
 
 
 def _order(name: str, own: Any, wanted: Any) -> np.ndarray | None:
-    if own is None or wanted is None or own.equals(wanted):
+    if own is None or wanted is None or (own := _in_level_order(own, wanted)).equals(wanted):
         return None
     if not own.is_unique:
         raise ValueError(f"{name} has repeated labels that differ from the first argument's; make them the same")
@@ -100,6 +115,8 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
 
     def lined_up(name: str, value: Any) -> Any:
         role = op.role(name)
+        if role is Role.PER_ROW and getattr(value, "ndim", 0) == len(every):
+            return own.line_up(name, value, per_row)
         values = own.line_up(name, value, spans.get(role, every))
         is_spread = role is Role.PER_ROW and values is not value and np.ndim(values)
         return values[tuple(None if i in reduced else slice(None) for i in every)] if is_spread else values
@@ -143,31 +160,46 @@ def uniforms(x: Any, shape: Shape, rng: Any) -> Any:
     return framework_of(type(values)).uniforms(values, shape, rng)
 
 
-def peek(array: Any) -> Any:
+def _unwrapped(array: Any) -> Any:
     own = labels_of("an argument", array)
-    values = array if own is None else own.values  # pandas has no labelled scalar
-    return framework_of(type(values)).peek(values)
+    return array if own is None else own.values  # pandas has no labelled scalar
+
+
+def peek(array: Any) -> Any:
+    return framework_of(type(values := _unwrapped(array))).peek(values)
 
 
 def to_numpy(array: Any) -> Any:
-    own = labels_of("an argument", array)
-    values = array if own is None else own.values
-    return framework_of(type(values)).to_numpy(values)
+    return framework_of(type(values := _unwrapped(array))).to_numpy(values)
+
+
+def add_rows(matrix: Any, gradient: Any, factor: float) -> None:
+    raise TypeError(f"matrix is a {type(matrix).__name__}; keep a matrix that changes in place as a NumPy array")
 
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> Any:
-    """Ids may be any labels. Those that are not integers then label the groups, in sorted order."""
+    """Ids that are not integers are numbered in sorted order, and label the groups."""
     import pandas
 
     own, groups, title = labels_of("x", x), None, getattr(segment_ids, "name", None)
-    ids = segment_ids if hasattr(segment_ids, "ndim") else np.asarray(segment_ids)
-    if ids.ndim == 1 and len(ids) and not pandas.api.types.is_integer_dtype(ids.dtype):
-        codes, groups = pandas.factorize(ids if isinstance(ids, pandas.Series) else np.asarray(ids), sort=True)
-        if codes.min() < 0:
+    ids = segment_ids if hasattr(segment_ids, "ndim") else np.array(segment_ids, object)
+    if ids.ndim == 1 and len(ids) and pandas.api.types.infer_dtype(_flat(ids)) != "integer":
+        codes, groups = pandas.factorize(_flat(ids), sort=True)
+        with_values = getattr(framework_of(type(ids)), "with_values", None)
+        codes = own.line_up("segment_ids", with_values(ids, codes), [0]) if with_values else codes
+        if codes.min(initial=0) < 0:
             raise ValueError(f"segment_ids has no value at position {codes.argmin()}; give every entry a group")
-        ids = getattr(framework_of(type(ids)), "with_values", lambda _, codes: codes)(ids, codes)
-    values = framework_of(type(own.values)).apply_to_groups(op, own.values, own.line_up("segment_ids", ids, [0]))
+        occurs = np.bincount(codes, minlength=len(groups)) > 0
+        segment_ids, groups = (np.cumsum(occurs) - 1)[codes], groups[occurs]
+    values = framework_of(type(own.values)).apply_to_groups(
+        op, own.values, own.line_up("segment_ids", segment_ids, [0])
+    )
     if op.results[0].extent == "entries":
         return own.relabelled(values, range(x.ndim))
     groups = pandas.Index(range(len(values)) if groups is None else groups, name=title)
-    return own.relabelled(values, [None, *range(1, x.ndim)], groups)
+    return own.relabelled(values, [None, *range(1, x.ndim)], title, groups)
+
+
+def _flat(ids: Any) -> Any:
+    """In a form that pandas takes. A categorical stays one."""
+    return ids if hasattr(ids, "iloc") else np.asarray(ids)

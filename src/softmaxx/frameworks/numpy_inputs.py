@@ -34,8 +34,10 @@ def as_array(name: str, value: Any) -> np.ndarray:
             array = np.ma.stack([as_array(name, part) for part in value]) if is_masked else np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is ragged; pad its rows to one length") from error
-        except RuntimeError as error:  # such as a tensor that needs a gradient
-            raise TypeError(f"{name} does not convert to NumPy, as the first argument's kind needs: {error}") from error
+        except (RuntimeError, TypeError) as error:  # such as a tensor that needs a gradient, or a tracer
+            raise TypeError(
+                f"{name} does not convert to NumPy, as the first argument's kind needs: {str(error).splitlines()[0]}"
+            ) from error
     return _from_objects(name, array) if array.dtype == object else array
 
 

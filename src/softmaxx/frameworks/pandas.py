@@ -17,8 +17,8 @@ class _Table(Labelled):
     def indexes(self) -> tuple[Any, ...]:
         return tuple(self.whole.axes)
 
-    def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
-        indexes = [new if axis is None else self.indexes[axis] for axis in axes]
+    def relabelled(self, values: Any, axes: Axes, title: Hashable = None, index: Any = None) -> Any:
+        indexes = [index if axis is None else self.indexes[axis] for axis in axes]
         if len(indexes) == 1:
             return pd.Series(values, *indexes, name=self.whole.name if self.whole.ndim == 1 else None, copy=False)
         return pd.DataFrame(values, *indexes, copy=False) if indexes else values
@@ -50,11 +50,15 @@ def _numbers(name: str, table: Any) -> np.ndarray:
         for label, dtype in [(table.name, table.dtype)] if table.ndim == 1 else table.dtypes.items():
             if _number_type(dtype) is None and len(table):
                 mend = 'leave it out, as with select_dtypes("number"), or move it to the index'
+                if table.ndim == 1:
+                    raise TypeError(f"{name} has dtype {dtype}; pass numbers, as from the columns' `get_indexer`")
                 raise TypeError(f"column {label!r} of {name} has dtype {dtype}, not numbers; {mend}")
     types = _types(table)
     common = functools.reduce(np.promote_types, [_number_type(each) or np.dtype(float) for each in types] or [float])
     if all(isinstance(each, np.dtype) for each in types) or not np.any(table.isna()):
         return table.to_numpy(common)
+    if name in ("where", "target", "labels", "segment_ids") and common.kind != "f":
+        raise ValueError(f"{name} has missing values; say what they stand for with `fillna`")
     return table.to_numpy(common if common.kind == "f" else float, na_value=np.nan)
 
 

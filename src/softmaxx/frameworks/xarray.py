@@ -14,7 +14,7 @@ xp = xr
 
 
 class _Cube(Labelled):
-    def relabelled(self, values: Any, axes: Axes, new: Any = None) -> Any:
+    def relabelled(self, values: Any, axes: Axes, title: Hashable = None, index: Any = None) -> Any:
         """Attributes, such as units, describe the input, so they are not kept."""
         dims = self.whole.dims
         kept = [dims[axis] for axis in axes if axis is not None]
@@ -25,10 +25,10 @@ class _Cube(Labelled):
         spare = itertools.chain(
             (each for each in dims if each not in kept), (f"dim_{i}" for i in itertools.count(len(dims)))
         )
-        title = new.name if new is not None and new.name not in kept else None
+        title = None if title in kept else title
         names = [title or next(spare) if axis is None else dims[axis] for axis in axes]
         result = xr.DataArray(values, coords, names, self.whole.name)
-        return result if new is None else result.assign_coords({names[list(axes).index(None)]: new.to_numpy()})
+        return result if index is None else result.assign_coords({names[list(axes).index(None)]: index.to_numpy()})
 
     @functools.cached_property
     def indexes(self) -> tuple[Any, ...]:

@@ -168,7 +168,7 @@ _CONTRASTIVE_LOSS = Routine(_forward, _formula, differentiable=3)
 
 def _inputs(layer: Layer, target: Any, extra: Any, choose: Chooser) -> list[Any]:
     hidden = layer.framework.cast(layer.vectors, layer.types()[1])
-    return [hidden, layer.matrix, layer.bias, layer.labels(target, IGNORED, choose.classes), extra]
+    return [hidden, layer.matrix, layer.bias, layer.targets(target, IGNORED, choose.classes), extra]
 
 
 def loss(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any, sparse: bool) -> Any:
@@ -179,10 +179,7 @@ def loss(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any,
 def loss_and_grad(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any) -> tuple[Any, LayerGradients]:
     inputs, needs = _inputs(layer.without_autograd(), target, extra, choose), (True, True, layer.bias is not None)
     value, pull_back = _forward(Crew(threads.count), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
-    of_hidden, of_matrix, of_bias = pull_back(1.0)
-    return layer.reduced(value), LayerGradients(
-        layer.like_input(layer.gradient_for(layer.vectors, of_hidden)), of_matrix, of_bias
-    )
+    return layer.reduced(value), layer.gradients(*pull_back(1.0))
 
 
 def sgd_step(matrix: Any, gradient: Any, learning_rate: float) -> None:

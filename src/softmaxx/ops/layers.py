@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from softmaxx.cpu.sparse import SparseRows
 from softmaxx.frameworks import shapes
-from softmaxx.frameworks.dispatch import framework_of, labels_of
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.ops.layer_labels import LayerLabels
 
 
 class LayerGradients(NamedTuple):
@@ -17,28 +19,22 @@ class LayerGradients(NamedTuple):
     bias: Any
 
 
-def by_class(matrix: Any, name: str, value: Any) -> Any:
-    """An input with an entry for each row of the matrix, in their order if both have labels."""
-    labelled = None if type(matrix) is np.ndarray else labels_of("the matrix", matrix)
-    return value if labelled is None else labelled.line_up(name, value, [0])
-
-
 class Layer(NamedTuple):
     framework: Any
     vectors: Any  # [N, D]
     matrix: Any  # [V, D]
     bias: Any  # [V], or None
     batch_shape: tuple[int, ...]  # what N stands for
-    labelled: Any  # the input as a frameworks.labelled.Labelled, if it has labels
+    labels: LayerLabels | None
 
     @staticmethod
     def of(**inputs: Any) -> "Layer":
         """From the vectors, the matrix and any bias, in that order and under the names that users know."""
         (x_name, x), (matrix_name, matrix), *rest = inputs.items()
-        if (labelled := None if type(x) is np.ndarray else labels_of(x_name, x)) is not None:
-            x, matrix = labelled.values, labelled.line_up(matrix_name, matrix, [None, len(labelled.indexes) - 1])
-        if rest and rest[0][1] is not None:
-            rest[0] = rest[0][0], by_class(inputs[matrix_name], *rest[0])
+        labels = None if type(x) is type(matrix) is np.ndarray else LayerLabels.of(inputs)
+        if labels is not None:
+            x, matrix = labels.unwrapped()
+            rest = [(name, labels.by_class(name, value)) for name, value in rest]
         framework = framework_of(type(x))
         x = framework.as_operand(x, x_name, x)
         matrix, bias = framework.as_operand(x, matrix_name, matrix), None
@@ -52,7 +48,7 @@ class Layer(NamedTuple):
                 raise ValueError(f"{rest[0][0]} has shape {tuple(bias.shape)}; {mend}")
         batch_shape = tuple(x.shape[:-1])
         vectors = x if x.ndim == 2 else x.reshape(math.prod(batch_shape), x.shape[-1])
-        return Layer(framework, vectors, matrix, bias, batch_shape, labelled)
+        return Layer(framework, vectors, matrix, bias, batch_shape, labels)
 
     def without_autograd(self) -> "Layer":
         if self.framework.xp is not np:
@@ -70,16 +66,17 @@ class Layer(NamedTuple):
         result = own if own in shapes.FLOATS else self.framework.default_float()
         return result, shapes.work_type(result, other if other in shapes.FLOATS else result)
 
-    def lined_up(self, name: str, value: Any) -> Any:
-        """An input whose first axes are the batch's, without its labels."""
-        if self.labelled is None:
-            return value
-        rank = len(self.batch_shape)
-        return self.labelled.line_up(name, value, [*range(rank), *[None] * (np.ndim(value) - rank)])
+    def by_row(self, name: str, value: Any) -> Any:
+        """An input whose first axes are the batch's, without any labels."""
+        return value if self.labels is None else self.labels.by_row(name, value)
+
+    def by_class(self, name: str, value: Any) -> Any:
+        """The same for one with an entry for each row of the matrix."""
+        return value if self.labels is None else self.labels.by_class(name, value)
 
     def ids(self, name: str, value: Any, classes: int, ignored: int | None = None) -> Any:
         """As int64. They are checked if they can be looked at."""
-        ids = self.framework.as_operand(self.vectors, name, self.lined_up(name, value))
+        ids = self.framework.as_operand(self.vectors, name, self.by_row(name, value))
         values, dtype = self.framework.peek(ids), self.framework.dtype_name(ids.dtype)
         if values is not None:
             shapes.check_ids(name, np.asarray(values), classes, ignored)
@@ -87,15 +84,16 @@ class Layer(NamedTuple):
             raise TypeError(f"{name} has dtype {dtype}; pass integers")
         return self.framework.cast(ids, "int64")
 
-    def labels(self, target: Any, ignored: int, classes: int | None = None) -> Any:
+    def targets(self, target: Any, ignored: int, classes: int | None = None) -> Any:
         if not -(2**53) < ignored < 2**53:
             raise ValueError(f"ignore_index is {ignored}; pass one below 2**53 in magnitude")
         return self.flattened("target", self.ids("target", target, classes or self.classes(), ignored))
 
     def flattened(self, name: str, value: Any, *own_shape: int) -> Any:
         """An input with one entry, or one array of `own_shape`, for each vector."""
-        array = self.framework.as_operand(self.vectors, name, self.lined_up(name, value))
-        wanted = (*self.batch_shape, *own_shape)
+        if self.labels is not None:
+            value = self.labels.by_row(name, value, is_by_class=name in ("grad_output", "target") and bool(own_shape))
+        array, wanted = self.framework.as_operand(self.vectors, name, value), (*self.batch_shape, *own_shape)
         if tuple(array.shape) != wanted:
             raise ValueError(f"{name} has shape {tuple(array.shape)}; it needs {wanted}")
         return array if len(self.batch_shape) == 1 else array.reshape(len(self.vectors), *own_shape)
@@ -105,28 +103,20 @@ class Layer(NamedTuple):
             return result
         return result.reshape((*self.batch_shape, *result.shape[1:])) if self.batch_shape else result[0]
 
-    def relabelled(self, result: Any, new_axis: Any = None) -> Any:
-        """For a result that `unflattened` gave. `new_axis` has the labels of any further axis."""
-        if self.labelled is None:
-            return result
-        rank = len(self.batch_shape)
-        return self.labelled.relabelled(result, [*range(rank), *[None] * (result.ndim - rank)], new_axis)
-
-    def restored(self, result: Any) -> Any:
-        return self.relabelled(self.unflattened(result))
+    def restored(self, result: Any, is_by_class: bool = False) -> Any:
+        """With the batch's shape and labels."""
+        result = self.unflattened(result)
+        return result if self.labels is None else self.labels.on_rows(result, is_by_class)
 
     def reduced(self, loss: Any) -> Any:
         return self.restored(loss) if loss.ndim else loss
 
     def gradient_for(self, given: Any, gradient: Any) -> Any:
         """In the type of the input, if that is a float."""
-        dtype = None if given is None else self.framework.dtype_name(given.dtype)
+        dtype = None if given is None or isinstance(gradient, SparseRows) else self.framework.dtype_name(given.dtype)
         return self.framework.cast(gradient, dtype) if dtype and "float" in dtype else gradient
 
     def gradients(self, hidden: Any, weight: Any, bias: Any) -> LayerGradients:
         hidden, weight, bias = map(self.gradient_for, self[1:4], (hidden, weight, bias))
-        return LayerGradients(self.like_input(hidden), weight, bias)
-
-    def like_input(self, vectors: Any) -> Any:
-        vectors = self.unflattened(vectors)
-        return vectors if self.labelled is None else self.labelled.relabelled(vectors, range(vectors.ndim))
+        found = self.unflattened(hidden), weight, bias
+        return LayerGradients(*(found if self.labels is None else self.labels.on_gradients(*found)))

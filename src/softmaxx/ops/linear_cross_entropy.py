@@ -164,18 +164,18 @@ def _arguments(
     layer: Layer, target: Any, temperature: Any, weight: Any, ignore_index: Any, label_smoothing: Any, reduction: Any
 ) -> tuple[list[Any], dict[str, Any]]:
     framework, classes = layer.framework, layer.classes()
-    target = framework.as_operand(layer.vectors, "target", layer.lined_up("target", target))
-    has_labels = target.ndim != len(layer.batch_shape) + 1 or "float" not in framework.dtype_name(target.dtype)
+    target = checks.array("target", target, layer.vectors)
+    has_labels = target.ndim != len(layer.batch_shape) + 1
     options = label_options(has_labels, ignore_index, label_smoothing) | {"reduction": check_reduction(reduction)}
-    target = layer.labels(target, ignore_index) if has_labels else layer.flattened("target", target, classes)
-    temperature = checks.positive("temperature", layer.lined_up("temperature", temperature), layer.vectors).get(
+    target = layer.targets(target, ignore_index) if has_labels else layer.flattened("target", target, classes)
+    temperature = checks.positive("temperature", layer.by_row("temperature", temperature), layer.vectors).get(
         "temperature"
     )
     if getattr(temperature, "ndim", 0):
         is_column = tuple(temperature.shape) == (*layer.batch_shape, 1)
         temperature = layer.flattened("temperature", temperature[..., 0] if is_column else temperature)
     if weight is not None:
-        weight = framework.as_operand(layer.vectors, "weight", weight)
+        weight = framework.as_operand(layer.vectors, "weight", layer.by_class("weight", weight))
         if tuple(weight.shape) != (classes,):
             raise ValueError(
                 f"weight has shape {tuple(weight.shape)}; pass one number for each class, in shape {(classes,)}"

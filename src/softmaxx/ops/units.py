@@ -15,7 +15,7 @@ from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows, Tools
 from softmaxx.ops import checks
 from softmaxx.ops.curves import Activation, Maths
-from softmaxx.ops.layers import Layer, LayerGradients, by_class
+from softmaxx.ops.layers import Layer, LayerGradients
 
 
 def _copy(m: Maths, x: Any) -> Any:
@@ -34,15 +34,10 @@ def linear(x: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
     layer = Layer.of(x=x, weight=weight, bias=bias)
     framework = layer.framework
     factors, dtype = framework.factors(layer.vectors, layer.matrix, layer.bias)
-    result = layer.unflattened(framework.linear(*factors))
+    result = framework.linear(*factors)
     if out is None:
-        return _by_unit(layer, weight, framework.cast(result, dtype))
-    return _copied(_by_unit(layer, weight, result), dtype, out)
-
-
-def _by_unit(layer: Layer, matrix: Any, result: Any) -> Any:
-    units = layer.labelled and labels_of("the matrix", matrix)
-    return layer.relabelled(result, units and units.indexes[0])
+        return layer.restored(framework.cast(result, dtype), is_by_class=True)
+    return _copied(layer.restored(result, is_by_class=True), dtype, out)
 
 
 def _copied(result: Any, dtype: str | None, out: Any) -> Any:
@@ -157,10 +152,9 @@ def rbf(x: Any, centers: Any, gamma: Any = 1.0, *, out: Any = None) -> Any:
     `gamma` is finite and above 0: a scalar, or one for each centre. A point on a centre gives exactly 1.
     """
     layer, factors, dtype, others = _rbf_arguments(x, centers, gamma)
-    distances = layer.unflattened(layer.framework.perform(_DISTANCES, factors))
-    if out is layer.labelled is None and type(distances) is np.ndarray and distances.dtype == dtype:
+    distances = layer.restored(layer.framework.perform(_DISTANCES, factors), is_by_class=True)
+    if out is None and type(distances) is np.ndarray and distances.dtype == dtype:
         out = distances
-    distances = _by_unit(layer, centers, distances)
     return framework_of(type(distances)).apply(_BELL.value, distances, others, (), dtype, out, False)
 
 
@@ -179,7 +173,7 @@ def rbf_grad(x: Any, grad_output: Any, centers: Any, gamma: Any = 1.0) -> tuple[
 
 def _rbf_arguments(x: Any, centers: Any, gamma: Any) -> tuple[Layer, list[Any], str, dict[str, Any]]:
     layer = Layer.of(x=x, centers=centers)
-    others, framework = checks.positive("gamma", by_class(centers, "gamma", gamma), layer.vectors), layer.framework
+    others, framework = checks.positive("gamma", layer.by_class("gamma", gamma), layer.vectors), layer.framework
     if (shape := tuple(getattr(others.get("gamma"), "shape", ()))) not in ((), (len(layer.matrix),)):
         raise ValueError(f"gamma has shape {shape}; pass a scalar, or one for each of the {len(layer.matrix)} centres")
     dtype, work = layer.types()

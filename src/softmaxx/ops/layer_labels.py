@@ -1,0 +1,69 @@
+"""The labels of a layer's inputs and results, where its vectors or its matrix have any."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from softmaxx.frameworks.dispatch import framework_of, labels_of
+
+
+class LayerLabels(NamedTuple):
+    inputs: dict[str, Any]  # the vectors, the matrix and any bias, as given
+    vectors: Any  # these two are each a frameworks.labelled.Labelled, or None
+    matrix: Any
+    class_axis: int  # of the matrix, which xarray may hold either way round
+
+    @staticmethod
+    def of(inputs: dict[str, Any]) -> "LayerLabels | None":
+        vectors, matrix, *_ = (labels_of(*each) for each in inputs.items())
+        if vectors is None and matrix is None:
+            return None
+        has_names = vectors and matrix and vectors.names and matrix.names
+        return LayerLabels(inputs, vectors, matrix, int(bool(has_names and matrix.names[0] == vectors.names[-1])))
+
+    def unwrapped(self) -> tuple[Any, Any]:
+        """The vectors, and the matrix with its columns in their order."""
+        (_, x), (name, matrix), *_ = self.inputs.items()
+        if self.vectors is None:
+            return x, self.matrix.values
+        return self.vectors.values, self.vectors.line_up(name, matrix, [None, x.ndim - 1] if x.ndim else [None, None])
+
+    def by_class(self, name: str, value: Any) -> Any:
+        return value if self.matrix is None else self.matrix.line_up(name, value, [self.class_axis])
+
+    def by_row(self, name: str, value: Any, is_by_class: bool = False) -> Any:
+        """With `is_by_class`, its last axis has an entry for each row of the matrix."""
+        if self.vectors is None:
+            return value
+        batch = self.vectors.values.shape[:-1]
+        if is_by_class and self.matrix is not None:
+            blank = np.broadcast_to(0, (*batch, self.matrix.values.shape[self.class_axis]))
+            return labels_of(name, self.on_rows(blank, True)).line_up(name, value, range(blank.ndim))
+        return self.vectors.line_up(name, value, [*range(len(batch)), *[None] * (np.ndim(value) - len(batch))])
+
+    def on_rows(self, result: Any, is_by_class: bool) -> Any:
+        if self.vectors is None:
+            return result
+        rank = self.vectors.values.ndim - 1
+        last = _axis(self.matrix, self.class_axis) if is_by_class and self.matrix else ()
+        return self.vectors.relabelled(result, [*range(rank), *[None] * (result.ndim - rank)], *last)
+
+    def on_gradients(self, of_vectors: Any, of_matrix: Any, of_bias: Any) -> tuple[Any, Any, Any]:
+        """Each dense one gets the labels of its input, in their order."""
+        _, (name, matrix), *rest = self.inputs.items()
+        if self.vectors is not None:
+            of_vectors = self.vectors.relabelled(of_vectors, range(of_vectors.ndim))
+        if self.matrix is not None and hasattr(of_matrix, "ndim"):
+            features = _axis(self.vectors, -1) if self.vectors else _axis(self.matrix, 1)
+            of_matrix = _like(matrix, name, self.matrix.relabelled(of_matrix, [self.class_axis, None], *features))
+            if of_bias is not None and labels_of(*rest[0]):
+                of_bias = _like(rest[0][1], rest[0][0], self.matrix.relabelled(of_bias, [self.class_axis]))
+        return of_vectors, of_matrix, of_bias
+
+
+def _axis(labelled: Any, axis: int) -> tuple[Any, Any]:
+    return labelled.title(axis), labelled.indexes[axis]
+
+
+def _like(given: Any, name: str, gradient: Any) -> Any:
+    return framework_of(type(given)).beside(given, f"the gradient of {name}", gradient)
