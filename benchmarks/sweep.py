@@ -73,8 +73,11 @@ ENTRIES = {
     "cross_entropy, weights": Entry(
         lambda x, labels, w, t: smx.cross_entropy(x, labels, weight=w, sample_weight=t), _weighted_loss
     ),
-    "cross_entropy, learned weights": Entry(
-        lambda x, labels, w, t: smx.cross_entropy(x, labels, weight=w, sample_weight=t), _weighted_loss, "x w t"
+    "cross_entropy, learned sample weights": Entry(
+        lambda x, labels, w, t: smx.cross_entropy(x, labels, weight=w, sample_weight=t), _weighted_loss, "x t"
+    ),
+    "cross_entropy, learned class weights": Entry(
+        lambda x, labels, w, t: smx.cross_entropy(x, labels, weight=w, sample_weight=t), _weighted_loss, "x w"
     ),
     "cross_entropy, learned target": Entry(
         lambda x, p: smx.cross_entropy(x, p), lambda n, x, p: -(p * n.log_softmax(x, 1)).sum() / len(x), "x p"

@@ -31,13 +31,17 @@ FUNCTIONS = {
     "log_softmax": lambda x, y: smx.log_softmax(x + y, 0),
     "logsumexp": lambda x, y: smx.logsumexp(x, 1, bias=y, where=KEEP),
     "logsumexp of all": lambda x, y: smx.logsumexp(x * y, keepdims=True, return_sign=True)[0],
-    "logsumexp by weights": lambda x, y: smx.logsumexp(x[0], -1, b=y, return_sign=True)[0],
+    "logsumexp with weights": lambda x, y: smx.logsumexp(x[0], -1, b=y, return_sign=True)[0],
     "softmax_and_logsumexp": lambda x, y: torch.mul(*smx.softmax_and_logsumexp(x + y, 0, temperature=2.0)),
     "cross_entropy": lambda x, y: smx.cross_entropy(x * y, LABELS, where=KEEP, label_smoothing=0.1),
     "cross_entropy of each row": lambda x, y: smx.cross_entropy(x * y, LABELS, reduction="none"),
     "cross_entropy by weights": lambda x, y: smx.cross_entropy(
         x, LABELS, weight=y[0].exp(), sample_weight=y[:, 0].exp()
     ),
+    "cross_entropy with sample weights": lambda x, y: smx.cross_entropy(
+        x, LABELS, weight=[1, 2, 3, 4], sample_weight=y[:, 0].exp()
+    ),
+    "kl with a temperature": lambda x, y: smx.kl_from_logits(x, y, temperature=y[:, 0].exp()),
     "cross_entropy of probabilities": lambda x, y: smx.cross_entropy(
         x,
         y.exp(),
@@ -138,7 +142,7 @@ def test_inductor_with_sizes_and_a_temperature_that_change(run_python):
 def test_opcheck(op, names, others):
     x = inputs()[0].detach().T.contiguous().T.requires_grad_()
     smx.softmax(x)  # the first tensor registers the operator
-    torch.library.opcheck(torch.ops.softmaxx.apply, ([x, *others], op, names, [-1], None, False))
+    torch.library.opcheck(torch.ops.softmaxx.apply, ([x, *others], op, names, [1, -1], None, False))
 
 
 class Model(torch.nn.Module):

@@ -19,6 +19,7 @@ from softmaxx.ops.information import (
 )
 from softmaxx.ops.layers import LayerGradients
 from softmaxx.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_and_grad
+from softmaxx.ops.logsumexp import logsumexp
 from softmaxx.ops.noise import NoiseDistribution
 from softmaxx.ops.running import get_num_threads, set_num_threads
 from softmaxx.ops.sampled import (
@@ -31,7 +32,7 @@ from softmaxx.ops.sampled import (
 )
 from softmaxx.ops.sampling import filter_logits, sample
 from softmaxx.ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
-from softmaxx.ops.softmax import log_softmax, logsumexp, softmax, softmax_and_logsumexp
+from softmaxx.ops.softmax import log_softmax, softmax, softmax_and_logsumexp
 from softmaxx.ops.token_stats import TokenStats, token_stats
 
 __version__ = "0.3.0"

@@ -54,7 +54,7 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
 def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
     size = entries * arguments[0].dtype.itemsize
-    if layout.direction == "ragged" or size <= rows.CACHED_BYTES:
+    if layout.is_ragged or size <= rows.CACHED_BYTES:
         return "cached"
     if layout.direction == "across" and plan.blocks == 1:  # in a crowded cache, prefetching pays only from memory
         return "cached" if rows.crowds_the_cache(layout) and size < STREAMED_BYTES else "rows ahead"

@@ -17,9 +17,9 @@ MAX_THREADS = 256
 MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 
-# How vectors lie: along a row; across rows, a lane each; across short rows that are first transposed into the
-# workspace; or along rows whose first and last columns the operand "bounds" gives.
-Direction = Literal["along", "across", "packed", "ragged"]
+# How vectors lie: along a row; across rows, a lane each; or across short rows that are first transposed into the
+# workspace.
+Direction = Literal["along", "across", "packed"]
 # The data fits the nearer caches; or the next rows or the next columns need prefetching; or the columns do, and the
 # result is also written past the caches.
 Traffic = Literal["cached", "rows ahead", "columns ahead", "streamed"]

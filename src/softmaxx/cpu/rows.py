@@ -19,6 +19,7 @@ PACKED_TILE_ELEMENTS = 4096
 MOST_TILE_ROWS = 1024
 NARROWEST_STRIP = 128  # rows in a tile whose vectors lie across them
 SHORTEST_STRETCH = 3
+NARROWEST_RAGGED = 3
 CACHED_BYTES = 4 << 20
 BLOCK_LENGTH = {"along": 8192, "across": 256}
 MOST_BLOCKS = 64
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     direction: Direction
     kept: list[Dimension]  # the first numbers the rows of a tile
     reduced: list[Dimension]  # the first numbers the columns of a segment
+    is_ragged: bool = False
 
 
 def _ceil_div(number: int, divisor: int) -> int:
@@ -97,7 +99,9 @@ def flat(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:
 def ragged(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> Layout:
     """For a shape of (slabs, groups, columns), where each group covers only some of the columns."""
     slabs, groups, columns = (Dimension(size, tuple(each[axis] for each in strides)) for axis, size in enumerate(shape))
-    return Layout("ragged", [groups, slabs], [columns])
+    if slabs.size >= NARROWEST_RAGGED and nearness(slabs.strides[0]) < nearness(columns.strides[0]):
+        return Layout("across", [slabs, groups], [columns], is_ragged=True)
+    return Layout("along", [groups, slabs], [columns], is_ragged=True)
 
 
 class _Cuts(NamedTuple):
@@ -108,10 +112,12 @@ class _Cuts(NamedTuple):
     blocks: int
 
 
-def _cut_row(direction: Direction, columns: int, segments: int, lanes: int) -> _Cuts:
+def _cut_row(layout: Layout, columns: int, segments: int, lanes: int) -> _Cuts:
     """This fixes the order of a row's sum, so it must depend on nothing but that row's layout."""
-    length = columns * segments
-    block_length = max(BLOCK_LENGTH.get(direction, length), _ceil_div(length, MOST_BLOCKS))
+    direction, length = layout.direction, columns * segments
+    block_length = max(
+        length if layout.is_ragged else BLOCK_LENGTH.get(direction, length), _ceil_div(length, MOST_BLOCKS)
+    )
     granule = {"packed": lanes, "across": RUN}.get(direction, RUN * lanes)
     piece_length = _round_up(_ceil_div(columns, _ceil_div(columns, block_length)), granule)
     pieces_per_segment = _ceil_div(columns, piece_length)
@@ -127,6 +133,8 @@ def crowds_the_cache(layout: Layout) -> bool:
 
 def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool, vector_bytes: int) -> int:
     """How many columns a sweep takes from one row before it turns to the next."""
+    if layout.is_ragged:
+        return cuts.piece_length
     if layout.direction == "along":
         return min(cuts.piece_length, LONGEST_BAND)
     if layout.direction != "across" or not is_wide:
@@ -140,10 +148,11 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_
     """A plan with all but the kernel filled in."""
     direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
     slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
-    length = _ceil_div(columns, rows) if direction == "ragged" else columns * segments
+    groups = (slabs if direction == "across" else rows) if layout.is_ragged else 1
+    length = _ceil_div(columns * segments, groups)
     elements = slabs * rows * length
     threads = max(1, min(most_threads, elements // ELEMENTS_PER_THREAD))
-    cuts, is_cached = _cut_row(direction, columns, segments, lanes), elements * itemsize <= CACHED_BYTES
+    cuts, is_cached = _cut_row(layout, columns, segments, lanes), elements * itemsize <= CACHED_BYTES
 
     if direction == "packed":
         tile_rows = _round_up(PACKED_TILE_ELEMENTS // cuts.piece_length, lanes)
@@ -188,6 +197,6 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_
         table_bytes=table_bytes,
         stash_offset=HEADER_BYTES + tables * table_bytes,
         stash_columns=stash_columns,
-        stash_bytes=stash_bytes if stash_bytes <= STASH_BYTES and direction != "ragged" else 0,
+        stash_bytes=stash_bytes if stash_bytes <= STASH_BYTES and not layout.is_ragged else 0,
         **cuts._asdict(),
     )

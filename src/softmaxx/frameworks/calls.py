@@ -48,7 +48,8 @@ class Call(NamedTuple):
             arrays[name] = (
                 value if type(value) is float else self._for_formula(rows, name, value.reshape(shape), geometry)
             )
-        x = rows.xp.broadcast_to(arrays.pop("x"), geometry.shape)
+        x = arrays.pop("x")
+        x = x if tuple(x.shape) == geometry.shape else rows.xp.broadcast_to(x, geometry.shape)
         if any(geometry.shape[i] == 0 for i in geometry.axes):
             results = [x if result.extent == "entries" else rows.sum(x) + (result.empty or 0) for result in op.returned]
         else:

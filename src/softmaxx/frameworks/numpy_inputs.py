@@ -1,8 +1,10 @@
 """Makes plain NumPy arrays of whatever users pass."""
 
 import collections
+import contextlib
 import decimal
 import functools
+import itertools
 import numbers
 import sys
 from typing import Any
@@ -63,12 +65,22 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
 def _holds_masked_arrays(value: Any) -> bool:
     level: Any = value if isinstance(value, _SEQUENCES) and "numpy.ma" in sys.modules else ()
     for _ in range(64):  # NumPy's most dimensions; a list can hold itself
+        if _are_plain_numbers(level):
+            break
         kinds = set(map(type, level))
         if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
             return True
         if not any(issubclass(kind, _SEQUENCES) for kind in kinds):
             break
-        level = [item for part in level if isinstance(part, _SEQUENCES) for item in part]
+        rows = level if kinds <= {list, tuple} else [part for part in level if isinstance(part, _SEQUENCES)]
+        level = list(itertools.chain.from_iterable(rows))
+    return False
+
+
+def _are_plain_numbers(items: Any) -> bool:
+    """Adding them up is several times faster than looking at each one's type."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return bool(items) and type(items[0]) in (float, int) and type(sum(items)) in (float, int)
     return False
 
 

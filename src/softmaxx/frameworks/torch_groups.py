@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softmaxx.frameworks import Op, numpy_groups, shapes
 from softmaxx.frameworks.formulas import Rows
-from softmaxx.frameworks.torch_calls import dtype_name, outline
+from softmaxx.frameworks.torch_calls import dtype_name, is_watched, outline
 from softmaxx.frameworks.torch_memory import as_numpy
 
 
@@ -73,6 +73,8 @@ class OnCpu(torch.autograd.Function):
         groups = _groups(op, ids, are_dense=as_numpy(ids).max(initial=0) < len(ids))
 
         def run(derivative: Op, x: Tensor, others: dict[str, Tensor]) -> Tensor:
+            if others.keys() == {"grad_scale"} and not torch.is_grad_enabled() and not is_watched():
+                return OnCpu.apply(derivative, x, ids) * groups.spread(others["grad_scale"])
             return _in_work_type(derivative, groups, x, others)
 
         return None, op.derivatives["x"](run, {"out" if op.saves else "x": kept}, upstream), None

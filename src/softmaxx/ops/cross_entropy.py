@@ -10,10 +10,15 @@ from softmaxx.frameworks import Op, Role, shapes
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
+from softmaxx.ops.curves import Maths, entry_by_entry
 from softmaxx.ops.formulas import distribution, read_logits
 from softmaxx.ops.gradients import by_temperature
 from softmaxx.ops.losses import ROLES, LossOps, Terms, check_reduction, loss_ops, scaled, scaled_by_upstream
 from softmaxx.ops.softmax import LOG_SOFTMAX
+
+
+def _is_ignored(labels: Any, ignore_index: Any) -> Any:
+    return labels == (int(ignore_index) if type(ignore_index) is float else ignore_index)
 
 
 def _terms(
@@ -31,7 +36,7 @@ def _terms(
     xp, logits = rows.xp, read_logits(rows, x, where=where)
     factor = xp.ones_like(rows.first(logits))
     if has_labels:
-        is_ignored, is_label = target == int(ignore_index), rows.columns(logits) == target
+        is_ignored, is_label = _is_ignored(target, ignore_index), rows.columns(logits) == target
         logits, target = xp.where(is_ignored, 0.0, logits), xp.where(is_label, xp.ones_like(logits), 0.0)
         factor = xp.where(is_ignored, 0.0, xp.where(rows.sum(target) == 0, math.nan, factor))
     if label_smoothing is not None:
@@ -61,7 +66,7 @@ def row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_inde
     if weight is not None:
         labels = xp.clip(target, 0, x.shape[rows.axes[0]] - 1)
         weights = weight.reshape(-1)[labels.reshape(-1)].reshape(target.shape)
-    return xp.where(target == int(ignore_index), 0.0, weights)
+    return xp.where(_is_ignored(target, ignore_index), 0.0, weights)
 
 
 def _target_grad(is_mean: bool, rows: Rows, x: Any, grad_scale: Any, target: Any, **others: Any) -> list[Any]:
@@ -70,8 +75,12 @@ def _target_grad(is_mean: bool, rows: Rows, x: Any, grad_scale: Any, target: Any
     if is_mean:
         shares = shares / xp.where(xp.sum(shares) == 0, math.inf, xp.sum(shares))
     logs = framework_of(type(x)).apply(LOG_SOFTMAX, x, others, rows.axes, None, None, False)
-    logs = xp.where((logs == -math.inf) | (shares == 0), 0.0, logs)
-    return [logs * (shares * grad_scale * (smoothing - 1)) * weight]
+    return [_scaled_logs(logs, scale=shares * grad_scale * (smoothing - 1), weight=weight)]
+
+
+@entry_by_entry
+def _scaled_logs(m: Maths, x: Any, scale: Any, weight: Any) -> Any:
+    return m.where((x == -math.inf) | ((scale == 0) & (x != x)), 0.0, x) * scale * weight
 
 
 def _derivatives(has_labels: bool, reduction: str) -> dict[str, Any]:

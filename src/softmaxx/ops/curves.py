@@ -42,6 +42,10 @@ class Maths:
         """exp(-rate * |x|). At 0, its derivative is that of the left side, which `at_least` takes too."""
         return self.xp.exp(self.where(x > 0, -x, x) * (1.0 if rate is None else rate))
 
+    def exp(self, x: Any) -> Any:
+        """A result near the top of the range, or above it, is only known to be huge."""
+        return self.xp.exp(x)
+
     def log1p(self, x: Any) -> Any:
         """For x from 0 to 1."""
         return self.xp.log1p(x)
@@ -94,6 +98,13 @@ class Activation:
         saves = {"x": (slope_reads, *parameters)}
         self.value = op(name, _Inlined(curve, False), derivatives={"x": derivative}, saves=saves)
         self.grad = op(f"{name}_grad", _Inlined(slope, True))
+
+
+def entry_by_entry(curve: Curve) -> Callable[..., Any]:
+    """A function of arrays that takes one pass over them, for a step of some derivative. The rest broadcast to x."""
+    inlined = _Inlined(curve, False)
+    op = Op(curve.__name__.strip("_"), Kernel("elementwise", inlined, is_elementwise=True), inlined.formula)
+    return lambda x, **others: run(op, x, others, None)
 
 
 def run(op: Op, x: Any, others: dict[str, Any], out: Any) -> Any:

@@ -1,14 +1,27 @@
 """Checks that numbers are probabilities."""
 
+import functools
 import math
 import numbers
 from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Axis
-from softmaxx.frameworks.numpy_inputs import float_type
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import Axis, Op, Result
+from softmaxx.frameworks.dispatch import framework_of, labels_of
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.frameworks.shapes import FLOATS
 from softmaxx.ops import checks
+
+
+def _deviation(rows: Rows, p: Any) -> list[Any]:
+    return [abs(rows.sum(rows.widen(rows.xp.where(p < 0, math.nan, p))) - 1)]
+
+
+_DEVIATION = Op(
+    "deviation", Kernel("deviation"), _deviation, (Result("deviation", "rows", 1.0, is_loss=True),), x_name="p"
+)
 
 
 def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bool:
@@ -17,19 +30,25 @@ def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bo
     The default `atol` allows for rounding each entry to its type and for a plain sum of that many terms.
     The masked entries of a masked array are left out.
     """
-    array, axis = checks.host_array("p", p), checks.axis(axis, p)
+    p = checks.array("p", p)
     if atol is not None and not (isinstance(atol, numbers.Real) and float(atol) >= 0):
         raise ValueError(f"atol is {atol!r}; pass a number that is 0 or more")
-    values = np.atleast_1d(np.ma.filled(array, 0))
-    with np.errstate(all="ignore"):
-        sums = values.sum(axis, dtype=np.float64)
-        if atol is None:
-            atol = _rounding_allowance(float_type(array.dtype), values.size // max(sums.size, 1))
-        return bool(values.min(initial=0) >= 0 and np.isfinite(sums).all() and (abs(sums - 1) <= atol).all())
+    deviations = framework_of(type(p)).apply(_DEVIATION, p, {}, checks.axis(axis, p), None, None, False)
+    deviations = np.asarray(checks.host_array("p", deviations))
+    if atol is None:
+        values = p if (labelled := labels_of("p", p)) is None else labelled.values
+        dtype = framework_of(type(values)).dtype_name(values.dtype)
+        atol = _rounding_allowance(
+            dtype if dtype in FLOATS else "float64", math.prod(p.shape) // max(deviations.size, 1)
+        )
+    worst = float(deviations.max(initial=0))
+    return worst <= atol and worst < math.inf
 
 
-def _rounding_allowance(dtype: np.dtype, length: int) -> float:
-    one, zero = np.ones((), dtype), np.zeros((), dtype)
-    spacing, smallest = float(np.spacing(one)), float(np.nextafter(zero, one))
+@functools.lru_cache
+def _rounding_allowance(dtype: str, length: int) -> float:
+    import ml_dtypes
+
+    spacing, smallest = float(ml_dtypes.finfo(dtype).eps), float(ml_dtypes.finfo(dtype).smallest_subnormal)
     sum_spacing = min(spacing, float(np.finfo(np.float32).eps))  # half types are summed in float32
     return min(0.25, 2 * spacing + 4 * math.sqrt(length) * sum_spacing + length * smallest / 2)

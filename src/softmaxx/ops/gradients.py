@@ -42,10 +42,15 @@ _TEMPERATURE_GRAD = Op(
 )
 
 
+def through(run: Any, saved: dict[str, Any], name: str) -> Any:
+    """What the temperature's gradient gets from dividing the input of this name, plus any bias."""
+    others = checks.present(logits=saved[name], bias=saved.get("bias"), temperature=saved["temperature"])
+    return run(_TEMPERATURE_GRAD, run.gradient_of(name), others)
+
+
 def by_temperature(run: Any, saved: dict[str, Any], *upstream: Any) -> Any:
     """The derivative for the temperature of any op that depends only on (x + bias) / temperature."""
-    others = checks.present(logits=saved["x"], bias=saved.get("bias"), temperature=saved["temperature"])
-    return run(_TEMPERATURE_GRAD, run.gradient_of("x"), others)
+    return through(run, saved, "x")
 
 
 def softmax_grad(probs: Any, grad_output: Any, axis: Axis = -1, *, temperature: Any = 1.0) -> Any:

@@ -9,7 +9,7 @@ from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.formulas import distribution, read_logits
-from softmaxx.ops.gradients import by_temperature
+from softmaxx.ops.gradients import by_temperature, through
 from softmaxx.ops.losses import LossOps, Terms, check_reduction, loss_ops, scaled
 
 
@@ -47,9 +47,16 @@ def _other_derivative(x_name: str, other: str, reduction: str, run: Any, saved: 
     return run(_DIVERGENCES[other][reduction].grad, x, first | others)
 
 
+def _temperature_derivative(other: str, run: Any, saved: dict[str, Any], upstream: Any) -> Any:
+    """Through both sets of logits. Distillation also has a factor of temperature**2, and is left to the formula."""
+    return sum(through(run, saved, name) for name in ("x", other))
+
+
 def _divergence_ops(x_name: str, other: str) -> dict[str, LossOps]:
     def derivatives(reduction: str) -> dict[str, Any]:
-        return {other: functools.partial(_other_derivative, x_name, other, reduction)}
+        found = {other: functools.partial(_other_derivative, x_name, other, reduction)}
+        is_plain = x_name.endswith("logits")
+        return found | ({"temperature": functools.partial(_temperature_derivative, other)} if is_plain else {})
 
     roles = {other: Role.MATCHING}
     return loss_ops(f"divergence_by_{x_name}", "divergence", _divergence_terms, x_name, roles, derivatives)

@@ -71,6 +71,20 @@ def _total_formula(
     return [*gradient, xp.sum(run(by_row.value)) * share] if _TOTAL in results else gradient
 
 
+def _by_sample_weight(
+    by_row: Callable[[], LossOps], row_weights: Callable[..., Any] | None, rows: Rows, x: Any, **others: Any
+) -> list[Any]:
+    """A mean also falls as its divisor grows. A row of weight 0 may hold anything, and then gets 0."""
+    xp, weights, upstream = rows.xp, others.pop("sample_weight"), others.pop("grad_scale")
+    losses = framework_of(type(x)).apply(by_row().value, x, others, rows.axes, None, None, True)
+    losses = xp.where((weights == 0) & ~xp.isfinite(losses), 0.0, losses)
+    if row_weights is None:
+        return [upstream * losses]
+    counts = xp.ones_like(losses) * row_weights(rows, x, **others)
+    share = share_of(xp, xp.sum(counts * weights))
+    return [upstream * share * (losses - counts * (xp.sum(losses * weights) * share))]
+
+
 def _equal_weights(rows: Rows, x: Any, **others: Any) -> float:
     return 1.0
 
@@ -114,6 +128,9 @@ def loss_ops(
         value = (_TOTAL, _SCRATCH) if is_total else (LOSSES,)
         grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))
         derivatives = {"x": functools.partial(scaled_by_upstream, grad), **derivatives_for(reduction)}
+        of_weights = functools.partial(_by_sample_weight, lambda: by_row, row_weights if reduction == "mean" else None)
+        by_weights = Op(f"{name}_{reduction}_by_sample_weight", NotImplemented, of_weights, (LOSSES,), roles)
+        derivatives["sample_weight"] = functools.partial(scaled_by_upstream, by_weights)
         return LossOps(op("", value, derivatives=derivatives, with_gradient=both if is_total else None), both, grad)
 
     by_row = ops_for("none", functools.partial(_row_formula, terms_of))

@@ -12,6 +12,7 @@ from softmaxx.frameworks import OUT, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
+from softmaxx.ops.curves import Maths, entry_by_entry
 from softmaxx.ops.formulas import distribution, ranking, read_logits
 
 
@@ -65,14 +66,28 @@ def _sample(gives_logs: bool, rows: Rows, x: Any, uniforms: Any, draws: Any, ids
     return [ids, *logs, xp.any(is_faulty)]
 
 
-def _op(name: str, formula: Any, *results: Result) -> Op:
+@entry_by_entry
+def _of_kept(m: Maths, x: Any, upstream: Any, divisor: Any) -> Any:
+    return m.where(abs(x) < math.inf, upstream / divisor, m.where(x == x, 0.0, x))
+
+
+def _filter_grad(run: Any, saved: dict[str, Any], upstream: Any, of_fault: Any) -> Any:
+    result, temperature = saved["out"], saved.get("temperature", 1.0)
+    divisor = temperature + (temperature == 0)
+    lacks_axis = 0 < getattr(divisor, "ndim", 0) < result.ndim
+    return _of_kept(result, upstream=upstream, divisor=divisor[..., None] if lacks_axis else divisor)
+
+
+def _op(name: str, formula: Any, *results: Result, **fields: Any) -> Op:
     roles = dict.fromkeys(("temperature", "top_k", "top_p", "min_p", "draws"), Role.PER_ROW) | {"uniforms": Role.LISTS}
     kernel, fault = Kernel("sampling", longest_packed=0, cuts_rows=False), Result("fault", "total", is_loss=True)
-    return Op(name, kernel, formula, (*results, fault), roles, x_name="logits", mixes_rows=True)
+    return Op(name, kernel, formula, (*results, fault), roles, x_name="logits", mixes_rows=True, **fields)
 
 
 _IDS, _LOG_PROBS = Result("ids", "lists", is_index=True), Result("log_probs", "lists", is_loss=True)
-_FILTER = _op("filter_logits", _filter_logits, OUT)
+_FILTER = _op(
+    "filter_logits", _filter_logits, OUT, derivatives={"x": _filter_grad}, saves={"x": ("out", "temperature")}
+)
 _SAMPLE = _op("sample", functools.partial(_sample, False), _IDS)
 _SAMPLE_WITH_LOGS = _op("sample_with_logs", functools.partial(_sample, True), _IDS, _LOG_PROBS)
 

@@ -21,4 +21,4 @@ def segment_log_softmax(x: Any, segment_ids: Any) -> Any:
 
 def segment_logsumexp(x: Any, segment_ids: Any) -> Any:
     """The logsumexp of each group. Entry k along axis 0 is that of id k, and -inf if that id does not occur."""
-    return framework_of(type(x)).apply_to_groups(LOGSUMEXP[False, False], x, segment_ids)
+    return framework_of(type(x)).apply_to_groups(LOGSUMEXP, x, segment_ids)

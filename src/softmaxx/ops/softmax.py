@@ -1,4 +1,4 @@
-"""softmax, log_softmax and logsumexp."""
+"""softmax and log_softmax, and what logsumexp shares with them."""
 
 import math
 from typing import Any
@@ -38,27 +38,12 @@ def _softmax_and_logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
     return [found.p, found.logsumexp]
 
 
+def _logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
+    return [_distribution(rows, x, **others).logsumexp]
+
+
 def _logsumexp_grad(rows: Rows, x: Any, grad_scale: Any, **others: Any) -> list[Any]:
     return [_distribution(rows, x, **others).p * rows.spread(grad_scale) / others.get("temperature", 1.0)]
-
-
-def _signed_logsumexp(rows: Rows, x: Any, b: Any = None, **logit_parts: Any) -> list[Any]:
-    xp, logits = rows.xp, read_logits(rows, x, **logit_parts)
-    if b is None:
-        result = distribution(rows, logits).logsumexp
-        return [result, xp.where(result != result, result, xp.where(result == -math.inf, 0.0, xp.ones_like(result)))]
-    b = xp.where(logits == -math.inf, 0.0, b + xp.zeros_like(logits))
-    top = rows.max(xp.where(b == 0, -math.inf, logits))
-    top = xp.where(xp.isinf(top), 0.0, top)
-    is_harmless = logits - top < 700  # such an entry stays, so that its weight of 0 still gets a gradient
-    total = rows.sum(b * xp.exp(xp.where((b == 0) & ~is_harmless, -math.inf, logits) - top))
-    size = xp.log(xp.where(total == 0, 1.0, abs(total)))
-    return [xp.where(total == 0, -math.inf, top + size), xp.where(total != total, total, xp.sign(total))]
-
-
-def _logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
-    result, sign = _signed_logsumexp(rows, x, **others)
-    return [rows.xp.where(sign < 0, math.nan, result)]
 
 
 def _from_probabilities(run: Any, saved: dict[str, Any], upstream: Any, op: Op = SOFTMAX_GRAD) -> Any:
@@ -69,18 +54,18 @@ def _from_logs(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
     return _from_probabilities(run, saved, upstream, LOG_SOFTMAX_GRAD)
 
 
-def _from_logsumexp(run: Any, saved: dict[str, Any], upstream: Any, of_sign: Any = None) -> Any:
+def from_logsumexp(run: Any, saved: dict[str, Any], upstream: Any, of_sign: Any = None) -> Any:
     others = {name: saved[name] for name in _LOGIT_PARTS if name in saved}
     return run(LOGSUMEXP_GRAD, saved["x"], others | {"grad_scale": upstream})
 
 
 def _from_both(run: Any, saved: dict[str, Any], of_probabilities: Any, of_logsumexp: Any) -> Any:
-    return _from_probabilities(run, saved, of_probabilities) + _from_logsumexp(run, saved, of_logsumexp)
+    return _from_probabilities(run, saved, of_probabilities) + from_logsumexp(run, saved, of_logsumexp)
 
 
-def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, saves: Any = (), **fields: Any) -> Op:
+def family_op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, saves: Any = (), **fields: Any) -> Op:
     """`saves` is what the derivative reads, if that is not the inputs."""
-    roles = {"temperature": Role.PER_ROW, "grad_scale": Role.PER_ROW, "b": Role.WIDENING}
+    roles = {"temperature": Role.PER_ROW, "grad_scale": Role.PER_ROW}
     derivatives = {"x": derivative, "bias": derivative, "temperature": by_temperature} if derivative else {}
     saves = {"x": saves, "bias": saves, "temperature": (*saves, "x", "bias")} if saves else {}
     if derivative:
@@ -89,36 +74,25 @@ def _op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, saves: 
 
 
 _LOGIT_PARTS, _OUTPUT = ("bias", "where", "temperature"), ("out", "temperature")
-_LOGSUMEXP, _SIGN = Result("logsumexp", "rows", -math.inf), Result("sign", "rows", 0.0)
+ROW_TOTAL = Result("logsumexp", "rows", -math.inf)
 _LOGS = Kernel("softmax", longest_packed=LONGEST_PACKED_FOR_LOGS)
 _PROBABILITIES = Kernel("softmax", flushes_subnormals=True)
 
-SOFTMAX = _op("softmax", _PROBABILITIES, _softmax, _from_probabilities, saves=_OUTPUT)
-APPROXIMATE_SOFTMAX = _op(
+SOFTMAX = family_op("softmax", _PROBABILITIES, _softmax, _from_probabilities, saves=_OUTPUT)
+APPROXIMATE_SOFTMAX = family_op(
     "approximate_softmax", _PROBABILITIES._replace(options="approx"), _softmax, _from_probabilities, saves=_OUTPUT
 )
-LOG_SOFTMAX = _op("log_softmax", _LOGS._replace(options="log"), _log_softmax, _from_logs, saves=_OUTPUT)
-SOFTMAX_AND_LOGSUMEXP = _op(
+LOG_SOFTMAX = family_op("log_softmax", _LOGS._replace(options="log"), _log_softmax, _from_logs, saves=_OUTPUT)
+SOFTMAX_AND_LOGSUMEXP = family_op(
     "softmax_and_logsumexp",
     _PROBABILITIES,
     _softmax_and_logsumexp,
     _from_both,
-    results=(OUT, _LOGSUMEXP),
+    results=(OUT, ROW_TOTAL),
     saves=("x", "out", *_LOGIT_PARTS),
 )
-LOGSUMEXP = {  # by whether it is weighted, and whether it returns the sign
-    (weighted, signed): _op(
-        "signed_" * signed + "weighted_" * weighted + "logsumexp",
-        Kernel("weighted") if weighted else _LOGS,
-        _signed_logsumexp if signed else _logsumexp,
-        None if weighted else _from_logsumexp,
-        results=(_LOGSUMEXP, _SIGN) if signed else (_LOGSUMEXP,),
-        computes_in_float64=weighted,
-    )
-    for weighted in (False, True)
-    for signed in (False, True)
-}
-LOGSUMEXP_GRAD = _op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad, results=(OUT._replace(empty=0.0),))
+LOGSUMEXP = family_op("logsumexp", _LOGS, _logsumexp, from_logsumexp, results=(ROW_TOTAL,))
+LOGSUMEXP_GRAD = family_op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad, results=(OUT._replace(empty=0.0),))
 
 
 def softmax(
@@ -200,35 +174,7 @@ def softmax_and_logsumexp(
     return _normalise(SOFTMAX_AND_LOGSUMEXP, x, axis, temperature, bias, where, dtype, out, check_finite)
 
 
-def logsumexp(
-    x: Any,
-    axis: Axis = None,
-    *,
-    b: Any = None,
-    bias: Any = None,
-    where: Any = None,
-    keepdims: bool = False,
-    return_sign: bool = False,
-    dtype: Any = None,
-) -> Any:
-    """log(sum(b * exp(x + bias))) along `axis`, by default over all entries.
-
-    An empty or wholly dropped row gives -inf, a row with NaN gives NaN, and any other row with +inf gives +inf.
-    `x`, `axis`, `bias`, `where` and `dtype` are as in `softmax`.
-
-    Args:
-        b: Weights of any sign, which broadcast with `x`. A weight of 0 drops its entry.
-        keepdims: Keep the reduced axes, with length 1.
-        return_sign: Return the log of the sum's magnitude and its sign. Otherwise a negative sum gives NaN.
-    """
-    others, framework = _logit_parts(bias, where), framework_of(type(x))
-    if b is not None:
-        others["b"] = b
-    op, dtype = LOGSUMEXP[b is not None, bool(return_sign)], checks.float_dtype(dtype, framework)
-    return framework.apply(op, x, others, checks.axis(axis, x), dtype, None, bool(keepdims))
-
-
-def _logit_parts(bias: Any, where: Any) -> dict[str, Any]:
+def logit_parts(bias: Any, where: Any) -> dict[str, Any]:
     """As `checks.present`, in a third of the time."""
     others = {} if bias is None else {"bias": bias}
     if where is not None:
@@ -239,7 +185,7 @@ def _logit_parts(bias: Any, where: Any) -> dict[str, Any]:
 def _normalise(
     op: Op, x: Any, axis: Any, temperature: Any, bias: Any, where: Any, dtype: Any, out: Any, check_finite: bool
 ) -> Any:
-    others, framework = _logit_parts(bias, where), framework_of(type(x))
+    others, framework = logit_parts(bias, where), framework_of(type(x))
     if check_finite:
         _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
@@ -249,7 +195,9 @@ def _normalise(
 
 def _check_finite(framework: Any, x: Any, others: dict[str, Any], dtype: Any) -> None:
     """A logsumexp notices a bad entry at full speed and with no copy. Only then is it looked for."""
-    total = framework.to_numpy(logsumexp(x, dtype=dtype, **others))
+    total = framework.to_numpy(
+        framework.apply(LOGSUMEXP, x, others, None, checks.float_dtype(dtype, framework), None, False)
+    )
     if total is None or float(total) < math.inf:
         return
     if (labelled := labels_of("x", x)) is not None:

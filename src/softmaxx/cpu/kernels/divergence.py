@@ -18,7 +18,7 @@ from softmaxx.cpu.codegen.simd import Int, Value, fma, join, where
 from softmaxx.cpu.kernels import totals, vmath
 from softmaxx.cpu.kernels.distributions import Distribution, Slope, find_distributions, times
 from softmaxx.cpu.kernels.logits import read_logits
-from softmaxx.cpu.kernels.packing import pack, write
+from softmaxx.cpu.kernels.packing import tile_runner, write
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Tally, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work, for_rows
 from softmaxx.cpu.records import Variant
@@ -144,16 +144,14 @@ def _finish(work: Work, row: Int) -> None:
         Slope.keep(work, row, totals.gradient_scale(work, row, where(is_flat, 0.0, weights)), divergence)
 
 
-def exports(variant: Variant) -> dict[str, Any]:
-    def run_tile(call: Int, index: Int, workspace: Int) -> None:
-        work = Work(variant, _read, workspace)
-        work.open_tile(call, index)
-        pack(work)
-        for source in range(2):
-            find_distributions(dataclasses.replace(work, source=source))
-        sweep(work, SumTerms)
-        for_rows(_finish, work)
-        if work.has("out"):
-            write(work, Write)
+def _run(work: Work) -> None:
+    for source in range(2):
+        find_distributions(dataclasses.replace(work, source=source))
+    sweep(work, SumTerms)
+    for_rows(_finish, work)
+    if work.has("out"):
+        write(work, Write)
 
-    return {"run_tile": run_tile} | totals.exports(variant, _read)
+
+def exports(variant: Variant) -> dict[str, Any]:
+    return {"run_tile": tile_runner(variant, _read, _run)} | totals.exports(variant, _read)

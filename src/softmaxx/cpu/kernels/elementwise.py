@@ -14,6 +14,7 @@ from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, join, minimum, resid
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.sweeps import Writing, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Work
+from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.records import WORD, Variant
 
 
@@ -41,6 +42,10 @@ class VectorMaths:
         lost = where(exponent < math.inf, residual(abs(x), rate, exponent), 0.0)
         rough = vmath.decay(exponent, self.tolerance)
         return rough - rough * lost
+
+    def exp(self, x: Value) -> Value:
+        anchor = x.full(vmath.rounder(x.dtype))
+        return vmath.exp2(minimum(1e3, x), high_and_low(LOG2_E, x.dtype), anchor, self.tolerance, saturates=True)
 
     def log1p(self, x: Value) -> Value:
         return vmath.log1p_up_to_one(x, self.tolerance)

@@ -15,7 +15,7 @@ import numpy as np
 from softmaxx.cpu.codegen import elements
 from softmaxx.cpu.codegen.simd import F64, Int, Value, choose, fma, join, maximum, residual, where
 from softmaxx.cpu.kernels import vmath
-from softmaxx.cpu.kernels.packing import pack, write
+from softmaxx.cpu.kernels.packing import tile_runner, write
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
@@ -143,13 +143,11 @@ class Write(Writing):
         ]
 
 
-def exports(variant: Variant) -> dict[str, Any]:
-    def run_tile(call: Int, index: Int, workspace: Int) -> None:
-        work = Work(variant, functools.partial(_read, _impossible(variant)), workspace)
-        work.open_tile(call, index)
-        pack(work)
-        sweep(work, Sum)
-        for_rows(_finish, work)
-        write(work, Write)
+def _run(work: Work) -> None:
+    sweep(work, Sum)
+    for_rows(_finish, work)
+    write(work, Write)
 
-    return {"run_tile": run_tile}
+
+def exports(variant: Variant) -> dict[str, Any]:
+    return {"run_tile": tile_runner(variant, functools.partial(_read, _impossible(variant)), _run)}

@@ -1,7 +1,7 @@
 """Moves tiles of short rows into the workspace and out again, transposed in registers so that each row has a lane."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from softmaxx.cpu.codegen import simd
@@ -9,7 +9,7 @@ from softmaxx.cpu.codegen.bridge import compiled, traced
 from softmaxx.cpu.codegen.simd import Int, minimum
 from softmaxx.cpu.kernels.sweeps import Piece, Writing, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work
-from softmaxx.cpu.records import RUN
+from softmaxx.cpu.records import RUN, Variant
 
 
 @compiled
@@ -108,3 +108,15 @@ def write(work: Work, step: type[Writing]) -> None:
         _for_squares(_Unpack(writing), _Squares(writing.piece))
     else:
         sweep(work, step)
+
+
+def tile_runner(variant: Variant, read: Any, run: Callable[[Work], None]) -> Callable[[Int, Int, Int], None]:
+    """A kernel's "run_tile", given what to do once the tile is open, and packed if it is of short rows."""
+
+    def run_tile(call: Int, index: Int, workspace: Int) -> None:
+        work = Work(variant, read, workspace)
+        work.open_tile(call, index)
+        pack(work)
+        run(work)
+
+    return run_tile

@@ -90,7 +90,8 @@ class Piece:
     def bound(self, row: Int, column: Int) -> Int:
         """Where a band's edge falls in a row. A ragged row has one band, which ends where the next row starts."""
         if self.work.is_ragged:
-            return memory.load(self.views["bounds"].address + WORD * where(column == 0, row, row + 1))
+            group = 0 if self.work.sweeps_across else row  # across, a whole tile is of one group
+            return memory.load(self.views["bounds"].address + WORD * (group + (column != 0).to(simd.I64)))
         return minimum(column, self.length)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from softmaxx.cpu.codegen.simd import Int, Value, where
 from softmaxx.cpu.kernels.logits import read_logits
-from softmaxx.cpu.kernels.packing import pack
+from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work, for_rows
 from softmaxx.cpu.records import Variant
@@ -31,12 +31,10 @@ def _finish(work: Work, row: Int) -> None:
     work.store_per_row("gradient", row, -total / work.per_row("temperature", row, 1.0))
 
 
-def exports(variant: Variant) -> dict[str, Any]:
-    def run_tile(call: Int, index: Int, workspace: Int) -> None:
-        work = Work(variant, _read, workspace)
-        work.open_tile(call, index)
-        pack(work)
-        sweep(work, Sum)
-        for_rows(_finish, work)
+def _run(work: Work) -> None:
+    sweep(work, Sum)
+    for_rows(_finish, work)
 
-    return {"run_tile": run_tile}
+
+def exports(variant: Variant) -> dict[str, Any]:
+    return {"run_tile": tile_runner(variant, _read, _run)}

@@ -185,7 +185,8 @@ class Work:
 
     @property
     def is_ragged(self) -> bool:
-        return self.variant.direction == "ragged"
+        """Whether the operand "bounds" gives each row's first and last columns."""
+        return self.has("bounds")
 
     @property
     def sweeps_across(self) -> bool:
@@ -245,7 +246,7 @@ class Work:
         self.header.set(plan=call.plan, pool=call.pool, call=call_address)
         plan, rows = self.plan, self.dimension(0)
         slab, position = index // plan.tiles_per_slab, index % plan.tiles_per_slab
-        if self.is_ragged:  # its slabs are interleaved in memory, so visit them in turn
+        if self.is_ragged and not self.sweeps_across:  # its slabs are interleaved in memory, so visit them in turn
             slab, position = index % self.dimension(2).size, index // self.dimension(2).size
         first_row = position * plan.tile_rows
         views = moved_through(self.views(call).moved(first_row, rows), slab, self, 2, plan.kept_dimensions)

@@ -10,7 +10,7 @@ import numpy as np
 from softmaxx.cpu.codegen.simd import F64, I32, Int, Value, clip, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
-from softmaxx.cpu.kernels.packing import pack
+from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
@@ -73,14 +73,12 @@ def _finish(work: Work, row: Int) -> None:
     work.store_per_row("logsumexp", row, result if work.has("sign") else where(sign < 0.0, math.nan, result))
 
 
-def exports(variant: Variant) -> dict[str, Any]:
-    def run_tile(call: Int, index: Int, workspace: Int) -> None:
-        work = Work(variant, _read, workspace)
-        work.open_tile(call, index)
-        pack(work)
-        sweep(work, FindTop)
-        for_rows(_keep_tops, work)
-        sweep(work, Sum)
-        for_rows(_finish, work)
+def _run(work: Work) -> None:
+    sweep(work, FindTop)
+    for_rows(_keep_tops, work)
+    sweep(work, Sum)
+    for_rows(_finish, work)
 
-    return {"run_tile": run_tile}
+
+def exports(variant: Variant) -> dict[str, Any]:
+    return {"run_tile": tile_runner(variant, _read, _run)}

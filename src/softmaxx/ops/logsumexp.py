@@ -1,0 +1,120 @@
+"""logsumexp, with weights of either sign."""
+
+import functools
+import math
+from typing import Any
+
+from softmaxx.cpu.calls import Kernel
+from softmaxx.frameworks import OUT, Axis, Op, Result, Role
+from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Rows
+from softmaxx.ops import checks
+from softmaxx.ops.curves import Maths, entry_by_entry
+from softmaxx.ops.formulas import distribution, read_logits
+from softmaxx.ops.softmax import LOGSUMEXP, ROW_TOTAL, family_op, from_logsumexp, logit_parts
+
+
+def _signed_logsumexp(rows: Rows, x: Any, b: Any = None, **logit_parts: Any) -> list[Any]:
+    xp, logits = rows.xp, read_logits(rows, x, **logit_parts)
+    if b is None:
+        result = distribution(rows, logits).logsumexp
+        return [result, xp.where(result != result, result, xp.where(result == -math.inf, 0.0, xp.ones_like(result)))]
+    b = xp.where(logits == -math.inf, 0.0, b + xp.zeros_like(logits))
+    top = rows.max(xp.where(b == 0, -math.inf, logits))
+    top = xp.where(xp.isinf(top), 0.0, top)
+    is_harmless = logits - top < 700  # such an entry stays, so that its weight of 0 still gets a gradient
+    total = rows.sum(b * xp.exp(xp.where((b == 0) & ~is_harmless, -math.inf, logits) - top))
+    size = xp.log(xp.where(total == 0, 1.0, abs(total)))
+    return [xp.where(total == 0, -math.inf, top + size), xp.where(total != total, total, xp.sign(total))]
+
+
+def _unsigned_logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
+    result, sign = _signed_logsumexp(rows, x, **others)
+    return [rows.xp.where(sign < 0, math.nan, result)]
+
+
+@entry_by_entry
+def _weighted_terms(m: Maths, x: Any, shift: Any, b: Any) -> Any:
+    """b * exp(x - shift), where a weight of 0 wins over anything."""
+    gaps = x - shift
+    return m.where(x == -math.inf, 0.0, b * m.exp(m.where((b == 0) & ((gaps > 80) | (x != x)), 0.0, gaps)))
+
+
+def _weighted_grad(by_b: bool, rows: Rows, x: Any, b: Any, shift: Any, grad_scale: Any, **parts: Any) -> list[Any]:
+    """Each term over their sum. The rounded logsumexp serves only as a shift, so it costs no accuracy."""
+    xp, logits = rows.xp, read_logits(rows, x, **parts)
+    shift = xp.where(xp.isinf(shift), 0.0, rows.frozen(shift))
+    terms = _weighted_terms(logits, shift=shift, b=b)
+    total = rows.sum(terms)
+    scale = xp.where(total == 0, 0.0, grad_scale / xp.where(total == 0, 1.0, total))
+    return [_weighted_terms(logits, shift=shift, b=scale) if by_b else terms * scale]
+
+
+def _weighted_derivative(name: str) -> Any:
+    roles = {"b": Role.WIDENING, "shift": Role.PER_ROW, "grad_scale": Role.PER_ROW}
+    formula, results = functools.partial(_weighted_grad, name == "b"), (OUT._replace(empty=0.0),)
+    op = Op(f"weighted_logsumexp_by_{name}", NotImplemented, formula, results, roles)
+
+    def derivative(run: Any, saved: dict[str, Any], upstream: Any, of_sign: Any = None) -> Any:
+        others = {name: saved[name] for name in ("b", "bias", "where") if name in saved}
+        return run(op, saved["x"], others | {"shift": saved["logsumexp"], "grad_scale": upstream})
+
+    return derivative
+
+
+_BY_LOGITS, _BY_B = _weighted_derivative("x"), _weighted_derivative("b")
+_WITH_SIGN = ROW_TOTAL, Result("sign", "rows", 0.0)
+
+
+def _weighted_op(name: str, formula: Any, results: tuple[Result, ...]) -> Op:
+    derivatives = {"x": _BY_LOGITS, "bias": _BY_LOGITS, "b": _BY_B}
+    saves = dict.fromkeys(derivatives, ("x", "b", "bias", "where", "logsumexp"))
+    return Op(
+        name,
+        Kernel("weighted"),
+        formula,
+        results,
+        {"b": Role.WIDENING},
+        derivatives,
+        saves,
+        computes_in_float64=True,
+        autocasts=True,
+    )
+
+
+_OPS = {  # by whether it is weighted, and whether it returns the sign
+    (False, False): LOGSUMEXP,
+    (False, True): family_op(
+        "signed_logsumexp", LOGSUMEXP.kernel, _signed_logsumexp, from_logsumexp, results=_WITH_SIGN
+    ),
+    (True, False): _weighted_op("weighted_logsumexp", _unsigned_logsumexp, (ROW_TOTAL,)),
+    (True, True): _weighted_op("signed_weighted_logsumexp", _signed_logsumexp, _WITH_SIGN),
+}
+
+
+def logsumexp(
+    x: Any,
+    axis: Axis = None,
+    *,
+    b: Any = None,
+    bias: Any = None,
+    where: Any = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    dtype: Any = None,
+) -> Any:
+    """log(sum(b * exp(x + bias))) along `axis`, by default over all entries.
+
+    An empty or wholly dropped row gives -inf, a row with NaN gives NaN, and any other row with +inf gives +inf.
+    `x`, `axis`, `bias`, `where` and `dtype` are as in `softmax`.
+
+    Args:
+        b: Weights of any sign, which broadcast with `x`. A weight of 0 drops its entry.
+        keepdims: Keep the reduced axes, with length 1.
+        return_sign: Return the log of the sum's magnitude and its sign. Otherwise a negative sum gives NaN.
+    """
+    others, framework = logit_parts(bias, where), framework_of(type(x))
+    if b is not None:
+        others["b"] = b
+    op, dtype = _OPS[b is not None, bool(return_sign)], checks.float_dtype(dtype, framework)
+    return framework.apply(op, x, others, checks.axis(axis, x), dtype, None, bool(keepdims))
