@@ -4,29 +4,25 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from softmaxx.cpu.codegen import simd
-from softmaxx.cpu.codegen.bridge import compiled, traced
+from softmaxx.cpu.codegen import loops, simd
 from softmaxx.cpu.codegen.simd import Int, minimum
 from softmaxx.cpu.kernels.sweeps import Piece, Writing, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work
 from softmaxx.cpu.records import RUN, Variant
 
 
-@compiled
-def _for_squares(move: Any, squares: "_Squares") -> None:
-    row, rows, length, lanes = 0, squares.piece.rows, squares.piece.length, squares.piece.work.lanes
-    while row < rows:
-        column = 0
-        if row + lanes <= rows:
-            while column + lanes < length:
-                move(squares.whole(row, column))
-                column += lanes
-            move(squares.last(row, column))
+def _for_squares(move: Callable[["_Square"], None], squares: "_Squares") -> None:
+    rows, length, lanes = squares.piece.rows, squares.piece.length, squares.piece.work.lanes
+    last = (length - 1) & -lanes
+
+    def move_rows(_: None, row: Int, count: Int) -> None:
+        if count is None:
+            loops.fold(0, last, lanes, None, lambda _, column: move(squares.whole(row, column)))
+            move(squares.last(row, last))
         else:
-            while column < length:
-                move(squares.partial(row, column))
-                column += lanes
-        row += lanes
+            loops.fold(0, length, lanes, None, lambda _, column: move(squares.partial(row, column)))
+
+    loops.fold_vectors(0, rows, lanes, None, move_rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +90,6 @@ class _Unpack:
             square.views["out"].store(spot, vector)
 
 
-@traced
 def pack(work: Work) -> None:
     if work.is_packed:
         piece = Piece.of(work, work.current, 0)

@@ -12,7 +12,7 @@ import math
 from typing import Any, ClassVar
 
 from softmaxx.cpu.codegen import elements, loops, memory, simd, trees
-from softmaxx.cpu.codegen.bridge import address_of, compiled
+from softmaxx.cpu.codegen.bridge import address_of
 from softmaxx.cpu.codegen.memory import Record, call_c
 from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
@@ -241,35 +241,23 @@ def summarise(work: Work, summary: Any, row: Int) -> Any:
     return loops.fold(1, work.plan.blocks, 1, load(0), lambda merged, block: merged.merge(load(block)))
 
 
-@compiled
 def _sweep_piece(step: Step, band: Int) -> None:
     """Bands of columns make a wide tile read as a few long streams."""
-    piece = step.piece
-    length, rows, stride, start = piece.length, piece.rows, piece.column_step, 0
-    while start < length:
-        row = 0
-        while row < rows:
-            state, column, stop = step.begin(row), piece.bound(row, start), piece.bound(row, start + band)
-            while column + RUN * stride <= stop:
-                state = step.advance(state, piece.run(row, column))
-                column += RUN * stride
-            while column < stop:
-                state = step.advance(state, piece.single(row, column, stop))
-                column += stride
-            step.end(state, row)
-            row += piece.row_step
-        start += band
+    piece, stride = step.piece, step.piece.column_step
 
+    def sweep_row(row: Int, start: Int) -> None:
+        first, stop = piece.bound(row, start), piece.bound(row, start + band)
+        rest = stop - (stop - first) % (RUN * stride)
+        state = loops.fold(
+            first, rest, RUN * stride, step.begin(row), lambda now, at: step.advance(now, piece.run(row, at))
+        )
+        state = loops.fold(rest, stop, stride, state, lambda now, at: step.advance(now, piece.single(row, at, stop)))
+        step.end(state, row)
 
-@compiled
-def _sweep_block(work: Work, block: Int, prepare: Any, make_step: Any) -> None:
-    plan = work.plan
-    prepare(work, block)
-    index = block * plan.pieces_per_block
-    stop = index + plan.pieces_per_block
-    while index < stop and index < plan.pieces:
-        _sweep_piece(make_step(work, block, index), plan.band)
-        index += 1
+    def sweep_band(_: None, start: Int) -> None:
+        loops.fold(0, piece.rows, piece.row_step, None, lambda _, row: sweep_row(row, start))
+
+    loops.fold(0, piece.length, band, None, sweep_band)
 
 
 def _block_body(variant: Any, read: Any, source: int, step: type[Step], owner: Int, block: Int, own: Int) -> None:
@@ -277,7 +265,11 @@ def _block_body(variant: Any, read: Any, source: int, step: type[Step], owner: I
     with simd.when(owner != own):  # another core has just written these; fetch them all at once
         for offset in range(0, HEADER_BYTES + 256, 64):
             memory.prefetch(owner + offset)
-    _sweep_block(work, block, step.prepare, step.on)
+    step.prepare(work, block)
+    plan = work.plan
+    first = block * plan.pieces_per_block
+    stop = minimum(first + plan.pieces_per_block, plan.pieces)
+    loops.fold(first, stop, 1, None, lambda _, index: _sweep_piece(step.on(work, block, index), plan.band))
 
 
 def sweep(work: Work, step: type[Step]) -> None:

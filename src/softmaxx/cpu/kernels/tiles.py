@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from softmaxx.cpu.codegen import elements, loops, memory, simd, trees
-from softmaxx.cpu.codegen.bridge import compiled, traced
+from softmaxx.cpu.codegen.bridge import traced
 from softmaxx.cpu.codegen.memory import Record, load, store
 from softmaxx.cpu.codegen.simd import Flag, Int, Value, emit, minimum
 from softmaxx.cpu.kernels.runtime import Call
@@ -123,14 +123,14 @@ class Dimension:
         return load(self.address + WORD * (1 + operand))
 
 
-@compiled
 def moved_through(views: Views, index: Int, work: Work, first: Int, dimensions: Int) -> Views:
     """Step to a flat index of some of the plan's dimensions."""
-    for number in range(first, first + dimensions):
-        dimension = work.dimension(number)
-        views = views.moved(index % dimension.size, dimension)
-        index //= dimension.size
-    return views
+
+    def step(state: tuple[Views, Int], number: Int) -> tuple[Views, Int]:
+        (views, index), dimension = state, work.dimension(number)
+        return views.moved(index % dimension.size, dimension), index // dimension.size
+
+    return loops.fold(first, first + dimensions, 1, (views, simd.as_value(index)), step)[0]
 
 
 @dataclasses.dataclass(frozen=True)
