@@ -33,3 +33,8 @@ def test_the_choice_model_finds_the_truth():
     rows = re.findall(r"(?:minutes|price) +(\S+) +(\S+) +(\S+)", run("choice_model.py"))
     assert len(rows) == 2
     assert all(abs(float(truth) - float(found)) < 3 * float(error) for truth, found, error in rows)
+
+
+def test_the_activations_are_plotted(tmp_path):
+    run("plot_activations.py", plot := tmp_path / "plot.png")
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -1,10 +1,9 @@
-"""Fast, accurate softmax, and the losses built on it. The PyTorch modules are in `softmaxx.nn`."""
+"""Fast, accurate softmax, and what is built on it. The PyTorch modules are in `softmaxx.nn`."""
 
 from softmaxx import activations
 from softmaxx.cpu.sparse import SparseRows
 from softmaxx.generation import LogitsFilter, LogitsSampler
 from softmaxx.ops.calibration import fit_temperature
-from softmaxx.ops.contrasts import sgd_step
 from softmaxx.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.distributions import is_distribution
 from softmaxx.ops.gradients import log_softmax_grad, softmax_grad
@@ -34,6 +33,7 @@ from softmaxx.ops.sampling import filter_logits, sample
 from softmaxx.ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from softmaxx.ops.softmax import log_softmax, softmax, softmax_and_logsumexp
 from softmaxx.ops.token_stats import TokenStats, token_stats
+from softmaxx.ops.updates import sgd_step
 
 __version__ = "0.3.0"
 __all__ = [

@@ -20,7 +20,9 @@ from softmaxx.ops.activations import (
     tanh,
     tanh_grad,
 )
-from softmaxx.ops.units import linear, linear_grad, maxout, maxout_grad, rbf, rbf_grad
+from softmaxx.ops.linear import linear, linear_grad
+from softmaxx.ops.maxout import maxout, maxout_grad
+from softmaxx.ops.rbf import rbf, rbf_grad
 
 __all__ = [
     "abs",

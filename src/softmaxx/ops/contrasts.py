@@ -12,7 +12,6 @@ from softmaxx.cpu.threads import Crew
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Tools
-from softmaxx.ops import checks
 from softmaxx.ops.activations import softplus, softplus_grad
 from softmaxx.ops.cross_entropy import IGNORED, cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.layers import Layer, LayerGradients
@@ -180,16 +179,3 @@ def loss_and_grad(layer: Layer, target: Any, extra: Any, choose: Chooser, reduct
     inputs, needs = _inputs(layer.without_autograd(), target, extra, choose), (True, True, layer.bias is not None)
     value, pull_back = _forward(Crew(threads.count), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
     return layer.reduced(value), layer.gradients(*pull_back(1.0))
-
-
-def sgd_step(matrix: Any, gradient: Any, learning_rate: float) -> None:
-    """matrix -= learning_rate * gradient, in place, in time that depends only on the rows that it touches.
-
-    Args:
-        matrix: [V, D], or [V] for a bias. An array of floats, or a tensor.
-        gradient: A SparseRows, a sparse tensor, a dense array, or a tuple of row numbers and a row of values for
-            each. The values of a repeated row are added up.
-    """
-    if not math.isfinite(rate := checks.real("learning_rate", learning_rate)):
-        raise ValueError(f"learning_rate is {learning_rate}; pass a finite number")
-    framework_of(type(matrix)).add_rows(matrix, gradient, -rate)

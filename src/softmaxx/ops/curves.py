@@ -110,3 +110,19 @@ def entry_by_entry(curve: Curve) -> Callable[..., Any]:
 def run(op: Op, x: Any, others: dict[str, Any], out: Any) -> Any:
     apply = apply_to_numpy if type(x) is ndarray else framework_of(type(x)).apply
     return apply(op, x, others, (), None, out, False)
+
+
+def _copy(m: Maths, x: Any) -> Any:
+    return x
+
+
+def _copy_slope(m: Maths, x: Any) -> Any:
+    return m.flag(x == x)
+
+
+_COPY = Activation(_copy, _copy_slope)
+
+
+def copied(result: Any, dtype: str | None, out: Any) -> Any:
+    """For a function that cannot write to `out` itself. It gets the usual checks."""
+    return framework_of(type(result)).apply(_COPY.value, result, {}, (), dtype, out, False)
