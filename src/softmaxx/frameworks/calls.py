@@ -43,7 +43,8 @@ class Call(NamedTuple):
     def by_formula(self, *values: Any, **known: Any) -> tuple[Any, ...]:
         op, inputs = self.op, self.outlines(values)
         geometry = self.measure(inputs)
-        rows, arrays = self.rows(geometry), {}
+        rows = self.rows(geometry)
+        arrays: dict[str, Any] = {}
         for name, value, shape in zip(self.names, values, shapes.align(op, inputs, geometry), strict=True):
             arrays[name] = (
                 value if type(value) is float else self._for_formula(rows, name, value.reshape(shape), geometry)
