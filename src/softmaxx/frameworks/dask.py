@@ -68,7 +68,7 @@ def _by_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> lis
     one_each = tuple((1,) * len(sizes) if i in axes else sizes for i, sizes in enumerate(chunks))
     meta, temperature = _blank(x.ndim, parts.record), inputs.get("temperature", 1.0)
     summarise = functools.partial(_summarise, parts, task)
-    own = da.map_blocks(summarise, temperature, *inputs.values(), token="summary", chunks=one_each, meta=meta)
+    own = da.map_blocks(summarise, temperature, *inputs.values(), chunks=one_each, meta=meta)
     total = da.reduction(own, _as_it_is, parts.merge, axes, True, parts.record, split_every=_FAN_IN, meta=meta)
 
     def finish(result: Result) -> Any:
@@ -76,7 +76,7 @@ def _by_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> lis
         if result.extent == "rows":
             return da.map_blocks(parts.of_rows, total, result.name, dtype, meta=_blank(x.ndim, dtype))
         write, meta = functools.partial(_write_part, parts, task), _meta_of(result, x, geometry)
-        return da.map_blocks(write, own, total, *inputs.values(), token=op.name, chunks=tuple(chunks), meta=meta)
+        return da.map_blocks(write, own, total, *inputs.values(), chunks=tuple(chunks), meta=meta)
 
     return [finish(result) for result in op.returned]
 
@@ -122,7 +122,7 @@ def _of_chunks(op: Op, inputs: dict[str, Any], geometry: shapes.Geometry) -> lis
         reduced = {"entries": (), "total": range(x.ndim)}.get(result.extent, geometry.axes)
         length = geometry.list_length if result.extent == "lists" else 1
         chunks = tuple((length,) * len(sizes) if i in reduced else sizes for i, sizes in enumerate(x.chunks))
-        return da.map_blocks(function, *arguments, token=op.name, chunks=chunks, meta=_meta_of(result, x, geometry))
+        return da.map_blocks(function, *arguments, chunks=chunks, meta=_meta_of(result, x, geometry))
 
     found = mapped(op.returned[0], task, *inputs.values())
     if len(op.returned) == 1:

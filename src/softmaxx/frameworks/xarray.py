@@ -20,8 +20,8 @@ class _Cube(Labelled):
         kept = [dims[axis] for axis in axes if axis is not None]
         if len(kept) == len(axes):  # what xarray's own reductions use, at a tenth of the constructor's cost
             return self.whole._replace_maybe_drop_dims(xr.Variable(kept, values))
-        coords = self.whole.coords
-        coords = coords.drop_vars([name for name, each in coords.variables.items() if not set(each.dims) <= set(kept)])
+        known = self.whole.coords.variables
+        coords = self.whole.drop_vars([name for name, each in known.items() if not set(each.dims) <= set(kept)]).coords
         spare = itertools.chain(
             (each for each in dims if each not in kept), (f"dim_{i}" for i in itertools.count(len(dims)))
         )
