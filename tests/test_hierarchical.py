@@ -146,6 +146,7 @@ def test_bad_files(tmp_path):
             smx.HierarchicalSoftmax.load(path)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # PyTorch 2.11 says so even when told to skip them
 def test_the_module_loads_with_its_tree(tmp_path):
     layer, hidden = trained()
     saved, loaded = (nn.HierarchicalSoftmax(each, 19, sparse=True, dtype=torch.float64) for each in (COUNTS, [1] * 9))

@@ -17,6 +17,7 @@ from torch.nn import functional
 import softmaxx as smx
 from softmaxx import nn
 
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # from PyTorch 2.11, whatever it is told
 NAMES = ["sampled_softmax_loss", "nce_loss", "negative_sampling_loss"]
 NOISE, TARGET = smx.NoiseDistribution([9, 5, 1, 1, 3, 2, 8]), np.array([0, 6, -100, 2, 0])
 OWN = np.array([[0, 1, 1], [3, 4, 5], [0, 0, 0], [6, 6, 2], [1, 4, 0]])
