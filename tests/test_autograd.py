@@ -275,3 +275,27 @@ def test_plain_arguments_compile():
     x = inputs()[0]
     assert_close(torch.compile(function, fullgraph=True, backend="aot_eager")(x), function(x))
     assert_close(torch.func.functionalize(function)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("x", "b", "by_x", "by_b"),
+    [
+        ([0, 0, nan, inf], [1, 3, 0, 0], [0.25, 0.75, 0, 0], [0.25, 0.25, 0, 0]),
+        ([0, 0], [1e60, 1e60], [0.5, 0.5], [5e-61, 5e-61]),
+        ([1, 2], [1, -1], [0, 0], [0, 0]),
+    ],
+)
+def test_gradients_of_awkward_weights(x, b, by_x, by_b):
+    inputs = [
+        torch.tensor(each, dtype=dtype, requires_grad=True) for each, dtype in ((x, torch.float32), (b, torch.float64))
+    ]
+    for found, expected in zip(
+        torch.autograd.grad(smx.logsumexp(inputs[0], b=inputs[1]), inputs), (by_x, by_b), strict=True
+    ):
+        np.testing.assert_allclose(found.numpy(), expected, 1e-6)
+
+
+def test_a_sample_weight_of_0_on_a_faulty_row_gets_no_gradient():
+    weights = torch.tensor([1.0, 0], requires_grad=True)
+    smx.cross_entropy(torch.tensor([[1, 2], [nan, 0]]), [0, 0], sample_weight=weights).backward()
+    assert_close(weights.grad, torch.zeros(2))

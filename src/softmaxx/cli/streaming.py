@@ -91,24 +91,26 @@ def _results(op: Op, source: _Stored, blocks: list[Block], options: dict[str, An
         yield run(parts.write, values, share=parts.share(own, whole))
 
 
-def _header(path: Path) -> np.memmap:
-    """Its data is never touched."""
+def _header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, whether it is in Fortran's order, the type, and where the data starts."""
     if not path.is_file():
         raise ValueError(f"{path} is not a file; with --output, pass the path of a .npy file")
-    try:
-        return npy.open_memmap(path, "r")
-    except (ValueError, OverflowError, SyntaxError, TokenError) as error:
-        if "Python objects" in str(error):
-            raise ValueError(f"{path} holds pickled objects; save an array of numbers") from None
-        cause = "is cut off" if "mmap length" in str(error) or "EOF" in str(error) else "is no .npy file"
-        raise ValueError(f"{path} {cause}; write it again with numpy.save") from None
+    with path.open("rb") as file:
+        try:
+            read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            shape, is_fortran, dtype = read(file)
+        except (ValueError, SyntaxError, TokenError) as error:
+            raise ValueError(f"{path} {'is cut off' if 'EOF' in str(error) else 'is no .npy file'}") from None
+        if dtype.hasobject:
+            raise ValueError(f"{path} holds pickled objects; save an array of numbers")
+        shapes.check_real(str(path), layouts.type_name(dtype))
+        if min(shape, default=0) < 0 or path.stat().st_size < file.tell() + math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"{path} is cut off: it is too short for its shape, {shape}")
+        return shape, is_fortran, dtype, file.tell()
 
 
 def convert(path: Path, output: Path, axis: int, temperature: float, gives_logs: bool) -> None:
-    array, options = _header(path), checks.positive("temperature", temperature, None)
-    shapes.check_real(str(path), layouts.type_name(array.dtype))
-    shape, offset, dtype, is_fortran = array.shape, array.offset, array.dtype, np.isfortran(array)
-    del array  # on Windows, a mapped file cannot be replaced
+    (shape, is_fortran, dtype, offset), options = _header(path), checks.positive("temperature", temperature, None)
     sizes = shape or (1,)
     (axis,) = shapes.resolve_axes(axis, sizes)
     if not sizes[axis]:

@@ -79,8 +79,10 @@ def _holds_masked_arrays(value: Any) -> bool:
 
 def _are_plain_numbers(items: Any) -> bool:
     """Adding them up is several times faster than looking at each one's type."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        return bool(items) and type(items[0]) in (float, int) and type(sum(items)) in (float, int)
+    if len(items) < 100 or type(items[0]) not in (float, int):
+        return False
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError), np.errstate(all="ignore"):
+        return type(sum(items)) in (float, int)
     return False
 
 

@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 from softmaxx.cpu.calls import Kernel
-from softmaxx.frameworks import OUT, Axis, Op, Result, Role
+from softmaxx.frameworks import Axis, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
 from softmaxx.ops.curves import Maths, entry_by_entry
 from softmaxx.ops.formulas import distribution, read_logits
+from softmaxx.ops.losses import scaled_by_upstream
 from softmaxx.ops.softmax import LOGSUMEXP, ROW_TOTAL, family_op, from_logsumexp, logit_parts
 
 
@@ -34,54 +35,44 @@ def _unsigned_logsumexp(rows: Rows, x: Any, **others: Any) -> list[Any]:
 
 
 @entry_by_entry
-def _weighted_terms(m: Maths, x: Any, shift: Any, b: Any) -> Any:
-    """b * exp(x - shift), where a weight of 0 wins over anything."""
-    gaps = x - shift
-    return m.where(x == -math.inf, 0.0, b * m.exp(m.where((b == 0) & ((gaps > 80) | (x != x)), 0.0, gaps)))
+def _kept(m: Maths, x: Any, b: Any) -> Any:
+    return m.where(b == 0, -math.inf, x)
 
 
-def _weighted_grad(by_b: bool, rows: Rows, x: Any, b: Any, shift: Any, grad_scale: Any, **parts: Any) -> list[Any]:
-    """Each term over their sum. The rounded logsumexp serves only as a shift, so it costs no accuracy."""
+@entry_by_entry
+def _terms(m: Maths, x: Any, top: Any, b: Any, factor: Any) -> Any:
+    """factor * exp(x - top). An entry of weight 0 may hold anything, and is left out if that would not be finite."""
+    gaps = x - top
+    is_absent = (x == -math.inf) | ((b == 0) & ((gaps >= 700) | (gaps != gaps)))
+    return m.where(is_absent, 0.0, factor * m.exp(m.where(is_absent, 0.0, gaps)))
+
+
+def _weighted_grad(name: str, is_signed: bool, rows: Rows, x: Any, b: Any, grad_scale: Any, **parts: Any) -> list[Any]:
+    """Each term over their sum. A result that is -inf, or NaN for its sign, has no gradient."""
     xp, logits = rows.xp, read_logits(rows, x, **parts)
-    shift = xp.where(xp.isinf(shift), 0.0, rows.frozen(shift))
-    terms = _weighted_terms(logits, shift=shift, b=b)
+    top = rows.max(_kept(rows.frozen(logits), b=b if type(b) is float else rows.frozen(b)))
+    top = xp.where(xp.isinf(top), 0.0, top)
+    terms = _terms(logits, top=top, b=b, factor=b)
     total = rows.sum(terms)
-    scale = xp.where(total == 0, 0.0, grad_scale / xp.where(total == 0, 1.0, total))
-    return [_weighted_terms(logits, shift=shift, b=scale) if by_b else terms * scale]
-
-
-def _weighted_derivative(name: str) -> Any:
-    roles = {"b": Role.WIDENING, "shift": Role.PER_ROW, "grad_scale": Role.PER_ROW}
-    formula, results = functools.partial(_weighted_grad, name == "b"), (OUT._replace(empty=0.0),)
-    op = Op(f"weighted_logsumexp_by_{name}", NotImplemented, formula, results, roles)
-
-    def derivative(run: Any, saved: dict[str, Any], upstream: Any, of_sign: Any = None) -> Any:
-        others = {name: saved[name] for name in ("b", "bias", "where") if name in saved}
-        return run(op, saved["x"], others | {"shift": saved["logsumexp"], "grad_scale": upstream})
-
-    return derivative
-
-
-_BY_LOGITS, _BY_B = _weighted_derivative("x"), _weighted_derivative("b")
-_WITH_SIGN = ROW_TOTAL, Result("sign", "rows", 0.0)
+    is_flat = total == 0 if is_signed else total <= 0
+    scale = xp.where(is_flat, 0.0, grad_scale / xp.where(is_flat, 1.0, total))
+    return [_terms(logits, top=top, b=b, factor=scale) if name == "b" else terms * scale]
 
 
 def _weighted_op(name: str, formula: Any, results: tuple[Result, ...]) -> Op:
-    derivatives = {"x": _BY_LOGITS, "bias": _BY_LOGITS, "b": _BY_B}
-    saves = dict.fromkeys(derivatives, ("x", "b", "bias", "where", "logsumexp"))
-    return Op(
-        name,
-        Kernel("weighted"),
-        formula,
-        results,
-        {"b": Role.WIDENING},
-        derivatives,
-        saves,
-        computes_in_float64=True,
-        autocasts=True,
-    )
+    roles = {"b": Role.WIDENING, "grad_scale": Role.PER_ROW}
+
+    def derivative(by: str) -> Any:
+        gradient = functools.partial(_weighted_grad, by, len(results) > 1)
+        result = Result("out", "entries", 0.0, is_wide=by == "b")
+        op = Op(f"{name}_by_{by}", NotImplemented, gradient, (result,), roles, computes_in_float64=True)
+        return lambda run, saved, upstream, *of_sign: scaled_by_upstream(op, run, saved, upstream)
+
+    derivatives = dict.fromkeys(("x", "bias"), derivative("x")) | {"b": derivative("b")}
+    return Op(name, Kernel("weighted"), formula, results, roles, derivatives, computes_in_float64=True, autocasts=True)
 
 
+_WITH_SIGN = ROW_TOTAL, Result("sign", "rows", 0.0)
 _OPS = {  # by whether it is weighted, and whether it returns the sign
     (False, False): LOGSUMEXP,
     (False, True): family_op(

@@ -77,12 +77,13 @@ def _by_sample_weight(
     """A mean also falls as its divisor grows. A row of weight 0 may hold anything, and then gets 0."""
     xp, weights, upstream = rows.xp, others.pop("sample_weight"), others.pop("grad_scale")
     losses = framework_of(type(x)).apply(by_row().value, x, others, rows.axes, None, None, True)
-    losses = xp.where((weights == 0) & ~xp.isfinite(losses), 0.0, losses)
+    is_void = (weights == 0) & ~xp.isfinite(losses)
+    losses = xp.where(is_void, 0.0, losses)
     if row_weights is None:
         return [upstream * losses]
     counts = xp.ones_like(losses) * row_weights(rows, x, **others)
     share = share_of(xp, xp.sum(counts * weights))
-    return [upstream * share * (losses - counts * (xp.sum(losses * weights) * share))]
+    return [xp.where(is_void, 0.0, upstream * share * (losses - counts * (xp.sum(losses * weights) * share)))]
 
 
 def _equal_weights(rows: Rows, x: Any, **others: Any) -> float:

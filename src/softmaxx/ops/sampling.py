@@ -68,7 +68,7 @@ def _sample(gives_logs: bool, rows: Rows, x: Any, uniforms: Any, draws: Any, ids
 
 @entry_by_entry
 def _of_kept(m: Maths, x: Any, upstream: Any, divisor: Any) -> Any:
-    return m.where(abs(x) < math.inf, upstream / divisor, m.where(x == x, 0.0, x))
+    return m.where(x > -math.inf, upstream / divisor, m.where(x == x, 0.0, x))
 
 
 def _filter_grad(run: Any, saved: dict[str, Any], upstream: Any, of_fault: Any) -> Any:
