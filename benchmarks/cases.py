@@ -338,7 +338,7 @@ SUITES = {
                     for note in ("torch.compile", "torch.func.grad", "vmap of grad", "learned temperature")
                 ),
                 Case("cross_entropy", shape, option="probabilities", backward=True, note="learned target"),
-                Case("token_stats", shape, option="target", backward=True, note="token_stats"),
+                Case("token_stats", shape, option="target", backward=True, note="token_stats", family="decoding"),
             )
         ],
         peers=("PyTorch",),

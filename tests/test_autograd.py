@@ -35,11 +35,15 @@ FUNCTIONS = {
     "softmax_and_logsumexp": lambda x, y: torch.mul(*smx.softmax_and_logsumexp(x + y, 0, temperature=2.0)),
     "cross_entropy": lambda x, y: smx.cross_entropy(x * y, LABELS, where=KEEP, label_smoothing=0.1),
     "cross_entropy of each row": lambda x, y: smx.cross_entropy(x * y, LABELS, reduction="none"),
-    "cross_entropy by weights": lambda x, y: smx.cross_entropy(
+    "cross_entropy with both weights": lambda x, y: smx.cross_entropy(
         x, LABELS, weight=y[0].exp(), sample_weight=y[:, 0].exp()
     ),
     "cross_entropy with sample weights": lambda x, y: smx.cross_entropy(
         x, LABELS, weight=[1, 2, 3, 4], sample_weight=y[:, 0].exp()
+    ),
+    "cross_entropy with class weights": lambda x, y: (
+        smx.cross_entropy(x.T, LABELS, 0, where=KEEP[:, None], weight=y[0].exp(), label_smoothing=0.1)
+        + smx.cross_entropy(x, y.exp(), weight=y[1], sample_weight=IDS, temperature=0.7, reduction="none")
     ),
     "kl with a temperature": lambda x, y: smx.kl_from_logits(x, y, temperature=y[:, 0].exp()),
     "cross_entropy of probabilities": lambda x, y: smx.cross_entropy(
@@ -206,7 +210,7 @@ def test_backward_twice_and_after_a_change():
         loss.backward()
 
 
-@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy by weights"])
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "cross_entropy with both weights"])
 def test_checkpointing(name):
     def checkpointed(x, y):
         return checkpoint(FUNCTIONS[name], x, y, use_reentrant=False)
@@ -256,8 +260,8 @@ def test_empty_rows_have_empty_gradients(place):
 
 def test_saved_tensor_hooks():
     function, expected = (
-        FUNCTIONS["cross_entropy by weights"],
-        value_and_gradients(FUNCTIONS["cross_entropy by weights"], *inputs()),
+        FUNCTIONS["cross_entropy with both weights"],
+        value_and_gradients(FUNCTIONS["cross_entropy with both weights"], *inputs()),
     )
     with torch.autograd.graph.save_on_cpu():
         assert_close(value_and_gradients(function, *inputs()), expected)

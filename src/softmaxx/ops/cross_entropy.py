@@ -1,110 +1,17 @@
 """Cross-entropy of logits against labels or probabilities."""
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Op, Role, shapes
+from softmaxx.frameworks import shapes
 from softmaxx.frameworks.dispatch import framework_of
-from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
-from softmaxx.ops.curves import Maths, entry_by_entry
-from softmaxx.ops.formulas import distribution, read_logits
-from softmaxx.ops.gradients import by_temperature
-from softmaxx.ops.losses import ROLES, LossOps, Terms, check_reduction, loss_ops, scaled, scaled_by_upstream
-from softmaxx.ops.softmax import LOG_SOFTMAX
-
-
-def _is_ignored(labels: Any, ignore_index: Any) -> Any:
-    return labels == (int(ignore_index) if type(ignore_index) is float else ignore_index)
-
-
-def _terms(
-    has_labels: bool,
-    rows: Rows,
-    x: Any,
-    target: Any,
-    *,
-    where: Any = None,
-    weight: Any = 1.0,
-    temperature: Any = 1.0,
-    ignore_index: Any = None,
-    label_smoothing: Any = None,
-) -> Terms:
-    xp, logits = rows.xp, read_logits(rows, x, where=where)
-    factor = xp.ones_like(rows.first(logits))
-    if has_labels:
-        is_ignored, is_label = _is_ignored(target, ignore_index), rows.columns(logits) == target
-        logits, target = xp.where(is_ignored, 0.0, logits), xp.where(is_label, xp.ones_like(logits), 0.0)
-        factor = xp.where(is_ignored, 0.0, xp.where(rows.sum(target) == 0, math.nan, factor))
-    if label_smoothing is not None:
-        live = xp.where(logits == -math.inf, 0.0, xp.ones_like(logits))
-        target = target * (1 - label_smoothing) + live * label_smoothing / xp.clip(rows.sum(live), 1, None)
-    masses, found = target * weight * factor, distribution(rows, logits, temperature)
-    top, has_mass = rows.max(logits), abs(masses) > 0
-    is_outdone = has_mass & (top == math.inf) & xp.isfinite(logits)  # its loss is +inf, but its gradient has a limit
-    is_flat = rows.sum(has_mass & found.is_impossible & ~is_outdone) > 0
-
-    def gradient() -> Any:
-        mass, is_dominant = rows.sum(masses), found.p > 0.5
-        exact = (mass - masses) - mass * rows.sum(xp.where(is_dominant, 0.0, found.p))
-        return xp.where(is_flat, 0.0, xp.where(is_dominant, exact, found.p * mass - masses) / temperature)
-
-    outdone = rows.sum(masses * xp.where(is_outdone, top - logits, 0.0)) / temperature
-    losses = outdone - rows.sum(masses * xp.where(found.is_impossible, 0.0, found.log_p))
-    return Terms(xp.where(is_flat, math.inf, losses), gradient)
-
-
-def row_weights(rows: Rows, x: Any, target: Any, weight: Any = None, ignore_index: Any = None, **others: Any) -> Any:
-    """As in PyTorch, class weights count for labels but not for probabilities."""
-    xp = rows.xp
-    if ignore_index is None:
-        return 1.0
-    weights = xp.ones_like(rows.first(x))
-    if weight is not None:
-        labels = xp.clip(target, 0, x.shape[rows.axes[0]] - 1)
-        weights = weight.reshape(-1)[labels.reshape(-1)].reshape(target.shape)
-    return xp.where(_is_ignored(target, ignore_index), 0.0, weights)
-
-
-def _target_grad(is_mean: bool, rows: Rows, x: Any, grad_scale: Any, target: Any, **others: Any) -> list[Any]:
-    xp, weight, smoothing = rows.xp, others.pop("weight", 1.0), others.pop("label_smoothing", 0.0)
-    shares = xp.ones_like(rows.first(x)) * others.pop("sample_weight", 1.0)
-    if is_mean:
-        shares = shares / xp.where(xp.sum(shares) == 0, math.inf, xp.sum(shares))
-    logs = framework_of(type(x)).apply(LOG_SOFTMAX, x, others, rows.axes, None, None, False)
-    return [_scaled_logs(logs, scale=shares * grad_scale * (smoothing - 1), weight=weight)]
-
-
-@entry_by_entry
-def _scaled_logs(m: Maths, x: Any, scale: Any, weight: Any) -> Any:
-    return m.where((x == -math.inf) | ((scale == 0) & (x != x)), 0.0, x) * scale * weight
-
-
-def _derivatives(has_labels: bool, reduction: str) -> dict[str, Any]:
-    if has_labels:
-        return {"temperature": by_temperature}
-    formula = functools.partial(_target_grad, reduction == "mean")
-    op = Op(f"target_grad_{reduction}", NotImplemented, formula, roles=ROLES | _ROLES)
-    return {"temperature": by_temperature, "target": functools.partial(scaled_by_upstream, op)}
-
+from softmaxx.ops.cross_entropy_ops import CROSS_ENTROPY
+from softmaxx.ops.losses import LossOps, check_reduction, scaled
 
 IGNORED = -100
-_ROLES = {"weight": Role.PER_CLASS, "ignore_index": Role.PER_ROW, "label_smoothing": Role.PER_ROW}
-CROSS_ENTROPY = {  # by whether the target is labels, and the reduction
-    has_labels: loss_ops(
-        "cross_entropy_of_labels" if has_labels else "cross_entropy",
-        "cross_entropy",
-        functools.partial(_terms, has_labels),
-        "logits",
-        _ROLES | {"target": Role.LABELS if has_labels else Role.PROBABILITIES},
-        functools.partial(_derivatives, has_labels),
-        row_weights,
-    )
-    for has_labels in (False, True)
-}
 
 
 def cross_entropy(

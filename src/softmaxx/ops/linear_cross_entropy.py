@@ -8,7 +8,8 @@ from softmaxx.frameworks import PullBack, Routine, shapes
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows, Tools
 from softmaxx.ops import checks
-from softmaxx.ops.cross_entropy import CROSS_ENTROPY, IGNORED, label_options, row_weights
+from softmaxx.ops.cross_entropy import IGNORED, label_options
+from softmaxx.ops.cross_entropy_ops import CROSS_ENTROPY, row_weights
 from softmaxx.ops.layers import Layer, LayerGradients
 from softmaxx.ops.losses import check_reduction, share_of
 

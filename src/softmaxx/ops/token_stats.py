@@ -10,7 +10,8 @@ from softmaxx.frameworks import Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
-from softmaxx.ops.cross_entropy import CROSS_ENTROPY, IGNORED, explain_nan
+from softmaxx.ops.cross_entropy import IGNORED, explain_nan
+from softmaxx.ops.cross_entropy_ops import CROSS_ENTROPY
 from softmaxx.ops.formulas import distribution, ranking
 from softmaxx.ops.gradients import by_temperature
 from softmaxx.ops.information import ENTROPY
