@@ -12,6 +12,7 @@ import numpy as np
 from softmaxx.frameworks import Axis, InParts, Op, Result, Role, Shape, calls, layouts, numpy, numpy_groups, shapes
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
+from softmaxx.frameworks.numpy import positions as positions
 from softmaxx.frameworks.numpy_inputs import as_array, float_type
 
 xp = da

@@ -20,6 +20,7 @@ from softmaxx.frameworks.jax_routines import linear as linear
 from softmaxx.frameworks.jax_routines import perform as perform
 from softmaxx.frameworks.numpy import crew as crew
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
+from softmaxx.frameworks.numpy import positions as positions
 from softmaxx.frameworks.numpy_inputs import as_array
 
 xp = jnp

@@ -14,6 +14,7 @@ import numpy as np
 from softmaxx.frameworks import Axis, Op, Role, Shape, shapes
 from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
+from softmaxx.frameworks.numpy import positions as positions
 from softmaxx.frameworks.numpy_inputs import as_array
 
 Axes = Sequence[int | None]  # for each axis of a result, the axis of x that it is, or None for a new one

@@ -85,6 +85,11 @@ def uniforms(x: Any, shape: Shape, rng: Any) -> ndarray:
     return generator(rng).random(shape)
 
 
+def positions(x: Any, count: int) -> ndarray:
+    """The integers up to `count`, to go with x."""
+    return np.arange(count)
+
+
 def peek(array: Any) -> Any:
     """The values, if looking costs no wait and ends no trace. Otherwise None."""
     return array

@@ -201,6 +201,10 @@ def uniforms(x: Tensor, shape: Shape, rng: Any) -> Tensor:
     return drawn if x.is_cpu and drawn.is_cpu else drawn.to(x.device, non_blocking=drawn.is_cpu)
 
 
+def positions(x: Tensor, count: int) -> Tensor:
+    return torch.arange(count, device=x.device)
+
+
 def peek(tensor: Tensor) -> Any:
     """The values, if looking costs no wait and ends no trace. Otherwise None."""
     if is_dynamo_compiling() or not is_plain(tensor):

@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
@@ -87,7 +85,7 @@ def token_stats(logits: Any, target: Any = None, *, top_k: int | None = 0, tempe
     if target is not None:
         others |= {"target": checks.array("target", target, logits), "ignore_index": float(IGNORED)}
     if top_k:
-        others |= {"ranks": np.arange(top_k), "top_k": float(top_k)}
+        others |= {"ranks": framework.positions(logits, top_k), "top_k": float(top_k)}
     entropy, total, *rest = framework.apply(_OPS[target is not None, top_k > 0], logits, others, -1, None, None, False)
     log_prob = None if target is None else rest[0]
     if target is not None:
