@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import softmaxx
-from softmaxx.cli import streaming, warmup
 from softmaxx.cpu import isa, jit
 from softmaxx.frameworks.shapes import FLOATS
 
@@ -36,6 +35,8 @@ def _number(word: str) -> float | None:
 
 
 def _warmup(words: Sequence[str]) -> None:
+    from softmaxx.cli import warmup
+
     parser = argparse.ArgumentParser("softmaxx warmup", description="Compile the common kernels into the cache.")
     parser.add_argument("--function", nargs="+", choices=warmup.CALLS, default=[*warmup.CALLS], help="default: all")
     parser.add_argument("--dtype", nargs="+", choices=FLOATS, default=["float32"], help="default: float32")
@@ -67,6 +68,8 @@ def _softmax(words: Sequence[str]) -> None:
     if options.output is not None:
         if len(logits) > 1:
             raise ValueError("--output goes with one .npy file of logits")
+        from softmaxx.cli import streaming  # a few numbers need not wait for the progress bar's import
+
         streaming.convert(Path(*options.logits), options.output, options.axis, options.temperature, options.log)
     elif None in logits:
         raise ValueError(f"{options.logits[logits.index(None)]} is not a number; for a file, add -o OUTPUT.npy")

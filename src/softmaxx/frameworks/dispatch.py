@@ -46,6 +46,12 @@ def labels_of(name: str, x: Any) -> Any:
     return take_apart and take_apart(name, x)
 
 
+def unlabelled(name: str, x: Any) -> Any:
+    """The values of an array that has labels, and anything else as it is."""
+    labelled = labels_of(name, x)
+    return x if labelled is None else labelled.values
+
+
 def untraced(function: Any) -> Any:
     """A function of NumPy arrays that torch.compile will call as it is."""
     return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function

@@ -16,14 +16,10 @@ from jax.interpreters import ad, batching, mlir
 
 from softmaxx.frameworks.calls import Derivation
 from softmaxx.frameworks.jax_calls import Call
-from softmaxx.frameworks.jax_primitive import Floats, evaluate, primitive, values_of
+from softmaxx.frameworks.jax_primitive import Floats, array_names, evaluate, primitive, values_of
 
 _tangents = Primitive("softmaxx_tangents")
 _tangents.multiple_results = True
-
-
-def _array_names(call: Call, floats: Floats) -> list[str]:
-    return [name for name, each in zip(call.names, floats, strict=True) if each is None]
 
 
 def _split(operands: Sequence[Any], floats: Floats, varying: Sequence[int]) -> tuple[Any, Any, Any]:
@@ -43,14 +39,14 @@ def _by_formula(*operands: Any, call: Call, floats: Floats, varying: tuple[int, 
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], call: Call, floats: Floats) -> tuple[Any, list[Any]]:
-    results, names = primitive.bind(*arrays, call=call, floats=floats), _array_names(call, floats)
+    results, names = primitive.bind(*arrays, call=call, floats=floats), array_names(call, floats)
     varying = tuple(i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero)
     find = _tangents.bind if all(names[i] in call.op.derivatives for i in varying) else _by_formula
     return results, find(*arrays, *results, *(tangents[i] for i in varying), call=call, floats=floats, varying=varying)
 
 
 def _transpose(upstream: Sequence[Any], *operands: Any, call: Call, floats: Floats, varying: Sequence[int]) -> Any:
-    (arrays, results, tangents), names = _split(operands, floats, varying), _array_names(call, floats)
+    (arrays, results, tangents), names = _split(operands, floats, varying), array_names(call, floats)
     saved = dict(zip(call.names, values_of(floats, arrays), strict=True))
     saved |= {result.name: each for result, each in zip(call.op.returned, results, strict=True)}
     kept = call.read_by_derivatives([names[i] for i in varying])

@@ -4,7 +4,6 @@ Its operands are the call's arrays. `floats` has each input that is a Python flo
 """
 
 import functools
-import math
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -50,6 +49,10 @@ def values_of(floats: Floats, arrays: Sequence[Any]) -> list[Any]:
     return [next(remaining) if each is None else each for each in floats]
 
 
+def array_names(call: Call, floats: Floats) -> list[str]:
+    return [name for name, each in zip(call.names, floats, strict=True) if each is None]
+
+
 def _formula(*arrays: Any, call: Call, floats: Floats) -> tuple[Any, ...]:
     return call.by_formula(*values_of(floats, arrays))
 
@@ -59,12 +62,11 @@ def _run_now(*arrays: Any, call: Call, floats: Floats) -> list[Any]:
     at_hand = [peek(each) for each in arrays] if _may_vary(floats) else [None]
     if all(each is not None for each in at_hand):
         x, *others = values_of(floats, at_hand)
-        types = _result_types(*arrays, call=call, floats=floats)
         dtype = call.measure(call.outlines([x, *others])).dtype
         found = numpy.apply(
             call.op, x, dict(zip(call.names[1:], others, strict=True)), call.axis, dtype, None, call.keepdims
         )
-        return put_beside(jnp.asarray(arrays[0]), list(found) if len(types) > 1 else [found])
+        return put_beside(jnp.asarray(arrays[0]), list(found) if len(call.op.returned) > 1 else [found])
     with jax.disable_jit(False):
         return _compiled(call, floats, *arrays)
 
@@ -95,13 +97,8 @@ def _target() -> str:
 @functools.cache  # never emptied, as a compiled program may use a plan at any later time
 def _bind(call: Call, inputs: tuple[shapes.Input, ...], default_float: str, thread_count: int) -> Any:
     arrays = [
-        layouts.Array(
-            name,
-            shape,
-            tuple(np.dtype(dtype).itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))),
-            np.dtype(dtype),
-        )
-        for name, shape, dtype in inputs
+        layouts.Array(name, shape, layouts.c_strides(shape, np.dtype(kind)), np.dtype(kind))
+        for name, shape, kind in inputs
     ]
     bind_kernel = functools.partial(calls.bind, crew=threads.Crew(thread_count))
     return layouts.bind(call.op, arrays, call.axis, call.dtype, call.keepdims, default_float, bind_kernel)
@@ -137,7 +134,7 @@ mlir.register_lowering(primitive, _lower_for_cpu, "cpu")
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[int | None], call: Call, floats: Floats) -> tuple[Any, list[int]]:
-    names = [name for name, each in zip(call.names, floats, strict=True) if each is None]
+    names = array_names(call, floats)
     size = next(array.shape[axis] for array, axis in zip(arrays, axes, strict=True) if axis is not None)
     if call.can_batch([name for name, axis in zip(names, axes, strict=True) if axis is not None]):
         batches = [batching.bdim_at_front(array, axis, size) for array, axis in zip(arrays, axes, strict=True)]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.frameworks import Axis, Op, Role, Shape, shapes
-from softmaxx.frameworks.dispatch import framework_of, labels_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
 from softmaxx.frameworks.numpy import positions as positions
 from softmaxx.frameworks.numpy_inputs import as_array
@@ -157,21 +157,16 @@ def beside(x: Any, name: str, value: Any) -> Any:
 
 
 def uniforms(x: Any, shape: Shape, rng: Any) -> Any:
-    values = labels_of("x", x).values
+    values = unlabelled("x", x)
     return framework_of(type(values)).uniforms(values, shape, rng)
 
 
-def _unwrapped(array: Any) -> Any:
-    own = labels_of("an argument", array)
-    return array if own is None else own.values  # pandas has no labelled scalar
-
-
 def peek(array: Any) -> Any:
-    return framework_of(type(values := _unwrapped(array))).peek(values)
+    return framework_of(type(values := unlabelled("an argument", array))).peek(values)
 
 
 def to_numpy(array: Any) -> Any:
-    return framework_of(type(values := _unwrapped(array))).to_numpy(values)
+    return framework_of(type(values := unlabelled("an argument", array))).to_numpy(values)
 
 
 def add_rows(matrix: Any, gradient: Any, factor: float) -> None:

@@ -42,6 +42,10 @@ def type_name(dtype: np.dtype) -> str:
     return dtype.name if dtype.name in shapes.REALS else str(dtype)
 
 
+def c_strides(shape: Shape, dtype: np.dtype) -> Shape:
+    return tuple(dtype.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
 def result_strides(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> Shape:
     """In elements. Results are dense, with their axes in the same order in memory as x's."""
     shape = geometry.shape_of(result, keepdims=True)
@@ -65,7 +69,7 @@ def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> calls
     if array.shape == geometry.shape == aligned:  # keeps the strides of lone axes, which tell how it was sliced
         strides = array.strides
     if op.role(array.name) is Role.SEED:  # never followed: they tell a kernel each entry's place in C order
-        strides = tuple(array.dtype.itemsize * math.prod(geometry.shape[i + 1 :]) for i in range(len(aligned)))
+        strides = c_strides(geometry.shape, array.dtype)
     per_row = op.role(array.name) in (Role.PER_ROW, Role.LABELS, Role.LISTS)
     return calls.Argument(array.name, array.dtype, strides, per_row)
 

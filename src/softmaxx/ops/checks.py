@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.frameworks import Axis
-from softmaxx.frameworks.dispatch import framework_of, labels_of
+from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled
 from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.frameworks.shapes import FLOATS
 
@@ -69,7 +69,7 @@ def array(name: str, value: Any, x: Any = None) -> Any:
 
 def host_array(name: str, value: Any) -> np.ndarray:
     """For functions whose answer is a Python value, and so must wait for any device."""
-    value = value if (labelled := labels_of(name, value)) is None else labelled.values
+    value = unlabelled(name, value)
     values = framework_of(type(value)).to_numpy(value)
     if values is None and value is not None:
         raise TypeError(f"{name} has no values to look at here; call this outside of compiled or transformed code")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import matrices, sparse, threads
+from softmaxx.cpu import matrices, sparse
 from softmaxx.cpu.threads import Crew
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of
@@ -177,5 +177,5 @@ def loss(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any,
 
 def loss_and_grad(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any) -> tuple[Any, LayerGradients]:
     inputs, needs = _inputs(layer.without_autograd(), target, extra, choose), (True, True, layer.bias is not None)
-    value, pull_back = _forward(Crew(threads.count), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
+    value, pull_back = _forward(layer.framework.crew(), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
     return layer.reduced(value), layer.gradients(*pull_back(1.0))

@@ -9,7 +9,7 @@ import numpy as np
 
 from softmaxx.cpu.calls import Kernel
 from softmaxx.frameworks import Axis, Op, Result
-from softmaxx.frameworks.dispatch import framework_of, labels_of
+from softmaxx.frameworks.dispatch import framework_of, unlabelled
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.shapes import FLOATS
 from softmaxx.ops import checks
@@ -36,7 +36,7 @@ def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bo
     deviations = framework_of(type(p)).apply(_DEVIATION, p, {}, checks.axis(axis, p), None, None, False)
     deviations = np.asarray(checks.host_array("p", deviations))
     if atol is None:
-        values = p if (labelled := labels_of("p", p)) is None else labelled.values
+        values = unlabelled("p", p)
         dtype = framework_of(type(values)).dtype_name(values.dtype)
         atol = _rounding_allowance(
             dtype if dtype in FLOATS else "float64", math.prod(p.shape) // max(deviations.size, 1)

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import matrices, threads
+from softmaxx.cpu import matrices
 from softmaxx.frameworks.dispatch import untraced
 from softmaxx.frameworks.numpy_random import generator
+from softmaxx.frameworks.numpy_routines import crew
 from softmaxx.ops import checks
 from softmaxx.ops.contrasts import Host
 from softmaxx.ops.softmax import log_softmax
@@ -41,7 +42,7 @@ class NoiseDistribution:
         sizes = tuple(checks.integer("shape", each) for each in (shape if isinstance(shape, tuple | list) else [shape]))
         if min(sizes, default=0) < 0:
             raise ValueError(f"shape is {shape}; pass sizes that are 0 or more")
-        return untraced(lambda: self.draw(Host(threads.Crew(threads.count)), generator(rng).random(), sizes))()
+        return untraced(lambda: self.draw(Host(crew()), generator(rng).random(), sizes))()
 
     def draw(self, tools: Any, seed: Any, shape: Any) -> Any:
         """For the losses, which draw where their inputs are."""

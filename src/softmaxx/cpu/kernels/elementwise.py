@@ -12,8 +12,9 @@ from softmaxx.cpu import splitmix
 from softmaxx.cpu.codegen import memory, simd
 from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, join, minimum, residual, where
 from softmaxx.cpu.kernels import vmath
+from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.sweeps import Writing, sweep
-from softmaxx.cpu.kernels.tiles import Spot, Work
+from softmaxx.cpu.kernels.tiles import Spot
 from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.records import WORD, Variant
 
@@ -92,9 +93,4 @@ class Write(Writing):
 
 
 def exports(variant: Variant) -> dict[str, Any]:
-    def run_tile(call: Int, index: Int, workspace: Int) -> None:
-        work = Work(variant, NotImplemented, workspace)
-        work.open_tile(call, index)
-        sweep(work, Write)
-
-    return {"run_tile": run_tile}
+    return {"run_tile": tile_runner(variant, NotImplemented, lambda work: sweep(work, Write))}
