@@ -90,7 +90,8 @@ def test_half_types_and_autocast(dtype):
     expected = with_gradients(functional.cross_entropy(functional.linear(*inputs), TARGET), inputs)
     with torch.autocast("cpu", dtype):
         loss = smx.linear_cross_entropy(*inputs, TARGET)
-    assert_close(with_gradients(loss, inputs), expected, atol=0.03, rtol=0.03)
+    for found, exact in zip(with_gradients(loss, inputs), expected, strict=True):
+        assert_close(found, exact, atol=min(0.03, 0.03 * exact.abs().max().item()), rtol=0.03)
 
 
 def test_the_logits_are_never_whole():

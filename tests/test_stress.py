@@ -133,7 +133,7 @@ def test_a_random_mix(seed, monkeypatch):
         with np.errstate(over="ignore"):
             theirs = theirs.astype(ours.dtype).astype(np.float64)
         tolerance = float(info.eps) * (1 if info.bits == 16 else 500)
-        scale = abs(theirs[np.isfinite(theirs)]).max(initial=1)
+        scale = abs(theirs[np.isfinite(theirs)]).max(initial=1e-4)
         np.testing.assert_allclose(
             np.asarray(ours).astype(np.float64), theirs, tolerance, tolerance * min(scale, 100), err_msg=name
         )
