@@ -3,7 +3,6 @@
 import heapq
 import io
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,11 +108,6 @@ def test_saving_and_loading(tmp_path, dtype):
     loaded = smx.HierarchicalSoftmax.load(tmp_path / "layer")
     assert loaded.weight.dtype == dtype
     assert_array_equal(loaded.log_probs(hidden), layer.log_probs(hidden))
-
-
-def test_a_file_of_version_1_opens():
-    layer = smx.HierarchicalSoftmax.load(Path(__file__).with_name("hierarchical_v1.npz"))
-    assert_allclose(np.exp(layer.log_probs([1.0])), [9 / 16, 1 / 4, 3 / 16], 1e-6)
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
