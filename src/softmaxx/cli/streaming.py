@@ -6,6 +6,8 @@ Files are read and written plainly. With a memory map, a full disk would kill th
 import dataclasses
 import itertools
 import math
+import os
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
@@ -23,6 +25,7 @@ from softmaxx.ops import checks
 from softmaxx.ops.softmax import LOG_SOFTMAX, SOFTMAX
 
 BLOCK_ENTRIES = 1 << 22
+MOST_PRINTED = 10_000
 SHORTEST_PART = 64  # of a row that is cut; its summary takes as much room as 6 entries
 
 Block = tuple[range, range, range]
@@ -91,26 +94,67 @@ def _results(op: Op, source: _Stored, blocks: list[Block], options: dict[str, An
         yield run(parts.write, values, share=parts.share(own, whole))
 
 
-def _header(path: Path) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+def _entry_type(path: Path, stored: np.dtype, is_bfloat16: bool) -> np.dtype:
+    if stored.hasobject:
+        raise ValueError(f"{path} holds pickled objects; save an array of numbers")
+    if stored == np.dtype("V2"):  # what numpy.save makes of bfloat16
+        if not is_bfloat16:
+            raise ValueError(f"{path} does not name its 2-byte type (V2); if it is bfloat16, add --dtype bfloat16")
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    if is_bfloat16:
+        raise ValueError(f"{path} holds {stored}; leave out --dtype, which is for a file whose header says V2")
+    shapes.check_real(str(path), layouts.type_name(stored))
+    return stored
+
+
+def _header(path: Path, is_bfloat16: bool) -> tuple[tuple[int, ...], bool, np.dtype, int]:
     """The shape, whether it is in Fortran's order, the type, and where the data starts."""
     if not path.is_file():
-        raise ValueError(f"{path} is not a file; with --output, pass the path of a .npy file")
+        raise ValueError(f"{path} is not a file; pass the path of a .npy file, or pipe numbers in")
     with path.open("rb") as file:
+        if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+            raise ValueError(
+                f"{path} is no .npy file, the only format that softmaxx reads; save it with numpy.save, "
+                f"or pipe in a text table of numbers: softmaxx < {shlex.quote(str(path))}"
+            )
+        file.seek(0)
         try:
             read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
             shape, is_fortran, dtype = read(file)
-        except (ValueError, SyntaxError, TokenError) as error:
-            raise ValueError(f"{path} {'is cut off' if 'EOF' in str(error) else 'is no .npy file'}") from None
-        if dtype.hasobject:
-            raise ValueError(f"{path} holds pickled objects; save an array of numbers")
-        shapes.check_real(str(path), layouts.type_name(dtype))
-        if min(shape, default=0) < 0 or path.stat().st_size < file.tell() + math.prod(shape) * dtype.itemsize:
+        except (ValueError, TypeError, SyntaxError, TokenError) as error:
+            problem = "is cut off" if str(error).startswith("EOF") else "has a header that NumPy cannot read"
+            raise ValueError(f"{path} {problem}") from None
+        dtype = _entry_type(path, dtype, is_bfloat16)
+        extra = path.stat().st_size - file.tell() - math.prod(shape) * dtype.itemsize
+        if min(shape, default=0) < 0 or extra < 0:
             raise ValueError(f"{path} is cut off: it is too short for its shape, {shape}")
+        if extra:
+            raise ValueError(f"{path} has {extra} bytes after its array, perhaps another array; save one array a file")
         return shape, is_fortran, dtype, file.tell()
 
 
-def convert(path: Path, output: Path, axis: int, temperature: float, gives_logs: bool) -> None:
-    (shape, is_fortran, dtype, offset), options = _header(path), checks.positive("temperature", temperature, None)
+def load(path: Path, is_bfloat16: bool) -> ndarray:
+    """The array of a file that is small enough to print."""
+    shape, is_fortran, dtype, offset = _header(path, is_bfloat16)
+    if (size := math.prod(shape)) > MOST_PRINTED:
+        raise ValueError(f"{path} has {size:,} entries, and at most {MOST_PRINTED:,} are printed; add -o OUTPUT.npy")
+    return np.fromfile(path, dtype, size, offset=offset).reshape(shape, order="F" if is_fortran else "C")
+
+
+def check_name(output: Path) -> None:
+    """That neither it nor the file that it links to is named as another format is."""
+    for name in output.name, os.path.basename(os.path.realpath(output)):
+        if name == "-" or ("." in name and not name.lower().endswith(".npy")):
+            raise ValueError(f"-o writes only the .npy format, so name a .npy file, not {name}; for text, leave out -o")
+
+
+def convert(path: Path, output: Path, axis: int, temperature: float, gives_logs: bool, is_bfloat16: bool) -> None:
+    shape, is_fortran, dtype, offset = _header(path, is_bfloat16)
+    options = checks.positive("temperature", temperature, None)
+    if os.path.realpath(output) != os.path.realpath(path):  # the input is a .npy file, whatever its name
+        check_name(output)
     sizes = shape or (1,)
     (axis,) = shapes.resolve_axes(axis, sizes)
     if not sizes[axis]:
