@@ -2,6 +2,7 @@
 
 import heapq
 import io
+import itertools
 import os
 
 import numpy as np
@@ -138,6 +139,32 @@ def test_bad_files(tmp_path):
         np.savez(path, **stored | changes)
         with pytest.raises(ValueError, match=message):
             smx.HierarchicalSoftmax.load(path)
+
+
+def flipped(content, places):
+    for place, bit in itertools.product(places, range(8)):
+        yield content[:place] + bytes([content[place] ^ 1 << bit]) + content[place + 1 :]
+
+
+@pytest.mark.parametrize("dim", [1, 1000])  # zipfile reads a small member whole, and so checks it unasked
+def test_a_damaged_file_never_gives_other_weights(tmp_path, dim):
+    layer = smx.HierarchicalSoftmax([3, 1, 2], dim)
+    layer.weight[:] = logits(layer.weight.shape)
+    layer.save(path := tmp_path / "layer.npz")
+    whole = path.read_bytes()
+    places = range(len(whole)) if dim == 1 else range(start := whole.rindex(b"NUMPY"), start + 128)
+    with path.open("r+b", buffering=0) as file:
+        for content in *flipped(whole, places), *(whole[:length] for length in places):
+            file.seek(0)
+            file.truncate(file.write(content))
+            try:
+                loaded = smx.HierarchicalSoftmax.load(path)
+            except ValueError as error:
+                assert "does not load" in str(error)
+            else:  # the bit was in a field that nothing reads, such as a date
+                assert dim == 1 and len(content) == len(whole)
+                assert_array_equal(loaded.weight, layer.weight, strict=True)
+                assert_array_equal(loaded._tree.children, layer._tree.children)
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")  # PyTorch 2.11 says so even when told to skip them

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import zipfile
 from typing import Any, Self
 
 import numpy as np
@@ -128,17 +127,27 @@ class HierarchicalSoftmax(TreeLayer):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read what `save` wrote. Nothing is unpickled."""
+        """Read what `save` wrote. Nothing is unpickled.
+
+        Raises:
+            ValueError: If the file is damaged, or holds something else.
+        """
         layer = cls.__new__(cls)
         with open(path, "rb") as file:
             try:
-                stored = dict(np.lib.npyio.NpzFile(file))
+                archive = np.lib.npyio.NpzFile(file)
+                # NumPy trusts a member's header, and may stop reading before the checksum is compared.
+                if (name := archive.zip.testzip()) is not None:
+                    raise ValueError(f"{name} in it is damaged")
+                stored = dict(archive)
                 if (version := int(stored["version"])) != FORMAT_VERSION:
                     raise ValueError(f"its format is version {version}, which needs a newer softmaxx")
                 layer._tree = Tree(stored["children"])
                 layer.weight = stored["weight"] if "weight" in stored else _from_bits(stored["bfloat16_weight"])
                 layer._layer(layer.weight[:0])
-            except (ValueError, TypeError, LookupError, EOFError, zipfile.BadZipFile) as error:
+            except MemoryError:  # the checksums held, so the file is just too large
+                raise
+            except Exception as error:  # zipfile and its decompressors raise many kinds
                 raise ValueError(f"{os.fspath(path)} does not load as a HierarchicalSoftmax: {error}") from error
         return layer
 
