@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ from pathlib import Path
 import pytest
 from backends import BACKENDS
 
+import softmaxx
 from softmaxx.cpu import isa, jit
 from softmaxx.cpu.records import Operand, Variant
 
@@ -44,6 +46,33 @@ def test_processes_compile_at_once(run_python, tmp_path):
 def test_the_users_numba_settings_do_not_matter(run_python, tmp_path):
     settings = {"NUMBA_DISABLE_JIT": "1", "NUMBA_DEBUGINFO": "1", "NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
     assert run_python(SCRIPT, SOFTMAXX_CACHE_DIR=str(tmp_path / "cache"), **settings) == "[0.5 0.5] True"
+
+
+def test_an_interrupted_first_call_can_be_repeated(run_python, tmp_path):
+    script = """
+        import signal, sys, softmaxx as smx
+
+        class Interrupter:  # presses Ctrl-C at every import, the worst time for it
+            def find_spec(self, *details):
+                signal.raise_signal(signal.SIGINT)
+
+        sys.meta_path.insert(0, Interrupter())
+        try:
+            smx.softmax([0.0, 0.0])
+        except KeyboardInterrupt:
+            del sys.meta_path[0]
+            print(smx.softmax([0.0, 0.0]))
+    """
+    assert run_python(script, SOFTMAXX_CACHE_DIR=str(tmp_path / "cache")) == "[0.5 0.5]"
+
+
+def test_an_upgrade_of_any_file_gets_new_kernels(run_python, tmp_path):
+    shutil.copytree(Path(softmaxx.__file__).parent, package := tmp_path / "softmaxx")
+    script, cache = "import softmaxx; print(softmaxx.activations.abs(-2.0))", str(tmp_path / "cache")
+    assert run_python(script, SOFTMAXX_CACHE_DIR=cache) == "2.0"
+    curves = package / "ops" / "curves.py"
+    curves.write_text(curves.read_text().replace("value = self.curve(", "value = 3 * self.curve("))
+    assert run_python(script, SOFTMAXX_CACHE_DIR=cache) == "6.0"
 
 
 OTHER_TESTS = [

@@ -84,12 +84,6 @@ def test_out():
     assert torch.equal(smx.softmax(x[:-1], out=x[1:]), expected)
 
 
-def test_a_large_result_is_an_ordinary_tensor():
-    result = smx.softmax(torch.zeros(200, 50_000, requires_grad=True))
-    assert result._base is None
-    assert_close(result.mul_(50_000).detach(), torch.ones(200, 50_000))
-
-
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

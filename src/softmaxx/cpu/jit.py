@@ -18,6 +18,7 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from softmaxx.cpu import isa
+from softmaxx.interrupts import deferred_interrupt
 
 # Guards every use of LLVM. Held across a fork, or a child could inherit a compiler that is stuck half way.
 _lock = threading.RLock()
@@ -53,14 +54,15 @@ def compile_program(program: str, variant: Hashable, target: isa.InstructionSet)
 @functools.cache
 def load(program: str, variant: Hashable = None) -> Callable[[str], int]:
     """Make a program callable. Returns a lookup from function name to address."""
-    with _lock:
+    with deferred_interrupt(), _lock:
         target = isa.current()
-        key = hashlib.sha256(repr((program, variant, target, llvmlite.__version__, _source_hash())).encode())
+        key = hashlib.sha256(repr((program, variant, target, llvmlite.__version__, _SOURCE_HASH)).encode())
         path = cache_directory() / f"{program}-{key.hexdigest()[:32]}.gz"
         code = _read(path, key.digest())
         if code is None:
             code = compile_program(program, variant, target)
-            _write(path, key.digest() + code)
+            if _SOURCE_HASH and _source_hash() == _SOURCE_HASH:  # an upgrade may have replaced the files since import
+                _write(path, key.digest() + code)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(target))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -74,10 +76,13 @@ def load(program: str, variant: Hashable = None) -> Callable[[str], int]:
     return address_of
 
 
-@functools.cache
-def _source_hash() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _source_hash() -> str | None:
+    """Of the whole package, since an op's own code can be inlined into a kernel. None if it has no source files."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest() if sources else None
+
+
+_SOURCE_HASH = _source_hash()
 
 
 def _read(path: Path, key: bytes) -> bytes | None:

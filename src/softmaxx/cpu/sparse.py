@@ -44,6 +44,10 @@ class SparseRows:
     def values(self) -> ndarray:
         return self._summed[1]
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self._vectors.dtype
+
     def __iter__(self) -> Iterator[ndarray]:
         return iter(self._summed)
 
@@ -51,7 +55,7 @@ class SparseRows:
         return f"SparseRows(rows={self.rows!r}, values={self.values!r}, shape={self.shape})"
 
     def to_dense(self) -> ndarray:
-        dense = np.zeros(self.shape, self._vectors.dtype)
+        dense = np.zeros(self.shape, self.dtype)
         self.add_to(dense, 1.0, self._crew)
         return dense
 

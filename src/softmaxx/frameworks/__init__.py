@@ -104,7 +104,7 @@ class InParts(Protocol):
         """The result of this name."""
 
 
-PullBack = Callable[[Any], Sequence[Any]]
+PullBack = Callable[..., Sequence[Any]]
 
 
 class Routine(NamedTuple):
@@ -113,6 +113,9 @@ class Routine(NamedTuple):
     `forward(crew, needs, *inputs)` returns the result and a PullBack. That takes the result's gradient, once, and
     gives those of the first `differentiable` inputs, or None where `needs` is False. `formula(tools, *inputs)` gives
     the result from plain array functions and `formulas.Tools`, for everything else that an Op's formula is for.
+
+    A PullBack for NumPy is also handed those inputs again. It must keep no view of any input: one of a tensor's memory
+    may be stale by then.
     """
 
     forward: Callable[..., tuple[Any, PullBack]]

@@ -43,6 +43,8 @@ class Call(NamedTuple):
     def by_formula(self, *values: Any, **known: Any) -> tuple[Any, ...]:
         op, inputs = self.op, self.outlines(values)
         geometry = self.measure(inputs)
+        if type(temperature := dict(zip(self.names, values, strict=True)).get("temperature")) is float:
+            geometry = geometry._replace(work_dtype="float64") if shapes.is_extreme(temperature) else geometry
         rows = self.rows(geometry)
         arrays: dict[str, Any] = {}
         for name, value, shape in zip(self.names, values, shapes.align(op, inputs, geometry), strict=True):

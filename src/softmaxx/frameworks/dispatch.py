@@ -7,6 +7,8 @@ import importlib
 import sys
 from typing import Any
 
+from softmaxx.interrupts import deferred_interrupt
+
 _ARRAY_CLASSES = [  # the user's module, a class in it, and our module for that
     ("torch", "Tensor", "torch"),
     ("jax", "Array", "jax"),
@@ -27,7 +29,8 @@ def _module_name(kind: type) -> str:
             for module, name, ours in _ARRAY_CLASSES
             if issubclass(kind, getattr(sys.modules.get(module), name, ()))
         )
-        _known[kind] = importlib.import_module(f"softmaxx.frameworks.{next(owners, 'numpy')}").__name__
+        with deferred_interrupt():
+            _known[kind] = importlib.import_module(f"softmaxx.frameworks.{next(owners, 'numpy')}").__name__
     return _known[kind]
 
 

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from softmaxx.cpu import threads
 from softmaxx.frameworks import Axis, Op, Role, Shape, layouts
+from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.numpy_buffers import allocator
 from softmaxx.frameworks.numpy_groups import apply_to_groups as apply_to_groups
 from softmaxx.frameworks.numpy_inputs import as_array, unmask
@@ -93,6 +94,21 @@ def positions(x: Any, count: int) -> ndarray:
 def peek(array: Any) -> Any:
     """The values, if looking costs no wait and ends no trace. Otherwise None."""
     return array
+
+
+def can_assert(array: Any) -> bool:
+    """Whether `asserted` costs no wait for a device."""
+    return True
+
+
+def asserted(is_valid: Any, values: Any, message: str, is_required: bool = False) -> Any:
+    """`is_valid`, once it is found to be all True. Otherwise ValueError: see assertions.raise_unless.
+
+    `values` has the same shape. A traced or lazy array is checked when it is computed, so the result must be used.
+    Where no check can run there is none, unless the user has asked for it: then that is an error.
+    """
+    raise_unless(np.asarray(is_valid), np.asarray(values), message)
+    return is_valid
 
 
 def to_numpy(array: Any) -> Any:

@@ -19,22 +19,22 @@ _MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # Pythons built for old Linux kernel
 _spare: collections.deque[mmap.mmap] = collections.deque(maxlen=1)
 
 
-def reuses_pages(size: int) -> bool:
+def is_large(size: int) -> bool:
     return size >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]) -> Callable[[], np.ndarray]:
     """A function that returns a new dense array with these strides."""
     size = math.prod(shape) * dtype.itemsize
-    if reuses_pages(size):
-        return lambda: np.ndarray(shape, dtype, large_block(size), strides=strides)
+    if is_large(size):
+        return lambda: np.ndarray(shape, dtype, _large_block(size), strides=strides)
     spanning = [stride for size, stride in zip(shape, strides, strict=True) if size > 1]
     if 0 in shape or spanning == sorted(spanning, reverse=True):
         return functools.partial(np.empty, shape, dtype)
     return lambda: np.ndarray(shape, dtype, strides=strides)
 
 
-def large_block(size: int) -> np.ndarray:
+def _large_block(size: int) -> np.ndarray:
     """Bytes whose pages are kept once they and every view of them are gone."""
     rounded = math.ceil(size / _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES
     pages = _take_spare(rounded) or _map_pages(rounded)

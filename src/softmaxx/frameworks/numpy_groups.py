@@ -11,6 +11,8 @@ from softmaxx.cpu import calls, grouping, rows, threads
 from softmaxx.frameworks import Op, Shape, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import as_array, float_type, real_array, work_type
 
+NEGATIVE_ID = "segment_ids holds {value} at index {index}; ids must be 0 or more"
+
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any, thread_count: int = 0) -> np.ndarray:
     """The op's one result: for each entry, or for each id from 0 to the largest."""
@@ -19,7 +21,7 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any, thread_count: int = 0) -> 
     values = given if type(given) is np.ndarray else np.ma.filled(given.astype(dtype), -np.inf)
     order, bounds, labels = grouping.group(ids)
     if len(labels) and labels[0] < 0:
-        raise ValueError(f"segment_ids holds {labels[0]} at index {ids.argmin()}; ids must be 0 or more")
+        raise ValueError(NEGATIVE_ID.format(value=labels[0], index=ids.argmin()))
 
     table = values.reshape(len(ids), math.prod(values.shape[1:]))
     table = table if order is None else table.take(order, 0)

@@ -1,5 +1,6 @@
 """Checks the shapes and types of a call, and works out those of its results. Types go by NumPy's names."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,6 +73,11 @@ def work_type(*dtypes: str) -> str:
     return "float32" if all(dtype in FLOATS[:3] for dtype in dtypes) else "float64"
 
 
+def is_extreme(number: float) -> bool:
+    """Whether a factor is too near the ends of float32's range, or beyond them, to compute with in that type."""
+    return 0 < abs(number) < 1e-30 or 1e30 < abs(number) < math.inf
+
+
 def measure(op: Op, inputs: Sequence[Input], axis: Axis, dtype: str | None, default_float: str) -> Geometry:
     """`default_float` is the result's type for integers."""
     shape, x_dtype = inputs[0].shape, inputs[0].dtype
@@ -95,7 +101,7 @@ def _widened(name: str, own: Shape, common: Shape) -> Shape:
 
 
 def resolve_axes(axis: Axis, shape: Shape) -> Shape:
-    if axis is None or (not shape and axis in (0, -1)):  # a scalar is a row of one
+    if axis is None or (not shape and axis in (0, -1, (0,), (-1,))):  # a scalar is a row of one
         return tuple(range(len(shape)))
     given = axis if isinstance(axis, tuple) else (axis,)
     for each in given:

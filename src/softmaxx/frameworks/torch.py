@@ -26,11 +26,13 @@ from softmaxx.frameworks import (
     torch_operator,
 )
 from softmaxx.frameworks.numpy_inputs import as_array
-from softmaxx.frameworks.torch_calls import Call, is_watched
+from softmaxx.frameworks.torch_assertions import asserted as asserted
+from softmaxx.frameworks.torch_assertions import can_assert as can_assert
+from softmaxx.frameworks.torch_calls import Call, is_watched, to_device
+from softmaxx.frameworks.torch_calls import cast as cast
 from softmaxx.frameworks.torch_cpu import SHORTCUTS
 from softmaxx.frameworks.torch_memory import PLAIN_TYPES, address_of, as_numpy, describe, is_plain
 from softmaxx.frameworks.torch_routines import add_rows as add_rows
-from softmaxx.frameworks.torch_routines import cast as cast
 from softmaxx.frameworks.torch_routines import crew as crew
 from softmaxx.frameworks.torch_routines import default_float as default_float
 from softmaxx.frameworks.torch_routines import factors as factors
@@ -97,24 +99,31 @@ def beside(x: Tensor, name: str, value: Any) -> Any:
             return value
         if (value.ndim and not is_dynamo_compiling()) or not value.is_cpu:
             raise ValueError(f"{name} is on {value.device}, but the first argument is on {x.device}; move it there")
-        return value.to(x.device, non_blocking=True)
+        return to_device(value, x.device)
     if is_dynamo_compiling():
-        return value if type(value) is float else torch.as_tensor(np.asarray(value), device=x.device)
+        return value if type(value) is float else to_device(torch.as_tensor(np.asarray(value)), x.device)
     if isinstance(value, float):
         return float(value)
     array = as_array(name, value)
     if np.ma.is_masked(array):
         raise TypeError(f"{name} is a masked array, which does not mix with tensors; pass the mask in `where`")
     shapes.check_real(name, layouts.type_name(array.dtype))
-    native = np.array(array, np.float32 if array.dtype.name == "bfloat16" else array.dtype.name, order="C")
-    return torch.from_numpy(native).to(x.device, non_blocking=True)
+    return to_device(torch.from_numpy(np.array(array, _native_type(array), order="C")).clone(), x.device)
+
+
+def _native_type(array: np.ndarray) -> str:
+    return "float32" if array.dtype.name == "bfloat16" else array.dtype.name
 
 
 def as_operand(x: Tensor, name: str, value: Any) -> Tensor:
     """An input of a Routine. A NumPy matrix is shared if it can be, as a call may touch only a few of its rows."""
     is_shareable = type(value) is np.ndarray and value.ndim == 2 and value.flags.carray and value.dtype in _SHARED_TYPES
     tensor = beside(x, name, torch.from_numpy(value) if is_shareable and x.is_cpu else value)
-    tensor = tensor if isinstance(tensor, Tensor) else x.new_tensor(tensor, dtype=torch.float64)
+    tensor = (
+        tensor
+        if isinstance(tensor, Tensor)
+        else x.new_tensor(tensor, dtype=torch_calls.type_on(x.device, torch.float64))
+    )
     shapes.check_real(name, torch_calls.dtype_name(tensor.dtype))
     return tensor
 
@@ -216,7 +225,7 @@ def peek(tensor: Tensor) -> Any:
 
 def to_numpy(tensor: Tensor) -> Any:
     """The values, after any wait. None while they do not exist, as in a trace."""
-    if torch.compiler.is_compiling() or _are_functorch_transforms_active() or tensor.is_meta:
+    if torch.compiler.is_compiling() or _are_functorch_transforms_active() or torch.jit.is_tracing() or tensor.is_meta:
         return None
     return as_numpy(tensor.detach().cpu().to_dense().resolve_neg().as_subclass(Tensor))
 

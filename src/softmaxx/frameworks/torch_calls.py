@@ -35,6 +35,21 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def type_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Apple's GPUs and several others have no float64."""
+    return torch.float32 if dtype is torch.float64 and device.type not in ("cpu", "cuda") else dtype
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(type_on(device, tensor.dtype)).to(device, non_blocking=tensor.is_cpu)
+
+
+def cast(tensor: Tensor, dtype: str) -> Tensor:
+    """To this type, or the widest like it that the tensor's device is sure to have."""
+    wanted = getattr(torch, dtype)
+    return tensor if tensor.dtype is wanted else tensor.to(type_on(tensor.device, wanted))
+
+
 def outline(name: str, value: Tensor | float) -> shapes.Input:
     if isinstance(value, Tensor):
         return shapes.Input(name, tuple(value.shape), dtype_name(value.dtype))
@@ -53,7 +68,7 @@ class TensorRows(Rows):
         return values.gather(-1, indices)
 
     def widen(self, values: Tensor) -> Tensor:
-        return values.double()
+        return cast(values, "float64")
 
     def search(self, rising: Tensor, targets: Tensor) -> Tensor:
         return torch.searchsorted(rising.contiguous(), targets.contiguous(), right=True)
@@ -73,7 +88,7 @@ class Call(calls.Call):
         return dtype_name(torch.get_default_dtype())
 
     def cast(self, array: Tensor, dtype: str) -> Tensor:
-        return array.to(torch.float32 if dtype == "float64" and array.is_mps else getattr(torch, dtype))
+        return cast(array, dtype)
 
     def rows(self, geometry: shapes.Geometry) -> Rows:
         return TensorRows(torch, geometry.axes, torch.finfo(getattr(torch, geometry.dtype)).max)

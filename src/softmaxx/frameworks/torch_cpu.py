@@ -13,7 +13,7 @@ from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
 from softmaxx.frameworks import layouts, numpy_buffers
 from softmaxx.frameworks.torch_calls import Call, dtype_name
-from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe
+from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe, with_huge_pages
 
 # The call, the thread counts of PyTorch and of ours, and the default float type; then each input's shape, strides, type
 Key = tuple[Any, ...]
@@ -50,14 +50,8 @@ def prepare(key: Key) -> Prepared:
 
 def _allocator(array: layouts.Array) -> Callable[[], Tensor]:
     dtype, size = getattr(torch, array.dtype.name), math.prod(array.shape) * array.dtype.itemsize
-    if not numpy_buffers.reuses_pages(size):
-        return functools.partial(_empty_strided, array.shape, array.steps, dtype)
-
-    def allocate() -> Tensor:
-        storage = torch.from_numpy(numpy_buffers.large_block(size)).untyped_storage()
-        return _empty_strided((0,), (1,), dtype).set_(storage, 0, array.shape, array.steps)
-
-    return allocate
+    allocate = functools.partial(_empty_strided, array.shape, array.steps, dtype)
+    return (lambda: with_huge_pages(allocate())) if numpy_buffers.is_large(size) else allocate
 
 
 def _filled(array: layouts.Array, value: float | None) -> Tensor:

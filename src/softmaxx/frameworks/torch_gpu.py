@@ -2,7 +2,11 @@
 
 import functools
 import importlib.util
+import os
+import shutil
+import sysconfig
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +19,17 @@ from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe
 Key = tuple[Any, ...]  # the call, the device and the default float type; then each input's shape, strides and type
 
 
+def _can_run_triton() -> bool:
+    """Triton builds each kernel's launcher from C, against Python's headers. Slim images have neither."""
+    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_config_var("INCLUDEPY") or "", "Python.h").exists()
+    return bool(importlib.util.find_spec("triton") and has_compiler and has_headers)
+
+
 @functools.cache
 def chip(device: torch.device) -> tuple[int, int] | None:
     """The fields of a gpu.calls.Chip, if our kernels can run there."""
-    if device.type != "cuda" or torch.version.hip or importlib.util.find_spec("triton") is None:
+    if device.type != "cuda" or torch.version.hip or not _can_run_triton():
         return None
     found: Any = torch.cuda.get_device_properties(device)
     return (found.multi_processor_count, found.shared_memory_per_block_optin) if found.major >= 8 else None

@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from softmaxx.frameworks import Op, numpy_groups, shapes
 from softmaxx.frameworks.formulas import Rows
+from softmaxx.frameworks.numpy_groups import NEGATIVE_ID
+from softmaxx.frameworks.torch_assertions import asserted, can_assert
 from softmaxx.frameworks.torch_calls import dtype_name, is_watched, outline
-from softmaxx.frameworks.torch_memory import as_numpy
+from softmaxx.frameworks.torch_memory import as_numpy, copy_to_tensor
 
 
 class Groups(Rows):
@@ -31,10 +32,12 @@ class Groups(Rows):
 
 def _groups(op: Op, ids: Tensor, are_dense: bool = False) -> Groups:
     ids = ids.long()
+    if can_assert(ids):
+        ids = torch.where(asserted(ids >= 0, ids, NEGATIVE_ID), ids, 0)
     if are_dense or op.results[0].extent == "rows":
         count: Any = ids.max().item() + 1 if len(ids) else 0
-        if len(ids) and not torch.compiler.is_compiling() and ids.min() < 0:
-            raise ValueError(f"segment_ids holds {int(ids.min())}; ids must be 0 or more")
+        if len(ids) and not ids.is_cpu and not torch.compiler.is_compiling():  # we have just waited for the device
+            asserted(ids >= 0, ids, NEGATIVE_ID)
         torch._check(count >= 0)
         return Groups(ids, count)
     # Any numbering will do, so take one whose size is known without looking at the ids.
@@ -59,9 +62,7 @@ class OnCpu(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, op: Op, x: Tensor, ids: Tensor) -> Tensor:
-        array = numpy_groups.apply_to_groups(op, as_numpy(x), as_numpy(ids))
-        dtype, bits = getattr(torch, array.dtype.name), array.view(np.dtype(f"i{array.itemsize}"))
-        result = torch.from_numpy(bits).view(dtype).detach()
+        result = copy_to_tensor(numpy_groups.apply_to_groups(op, as_numpy(x), as_numpy(ids)))
         result = result if x.is_floating_point() else result.to(torch.get_default_dtype())
         ctx.op = op
         ctx.save_for_backward(result if op.saves else x, ids)

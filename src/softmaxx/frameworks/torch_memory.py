@@ -1,6 +1,8 @@
 """Looks at tensors as plain memory."""
 
+import ctypes
 import functools
+import mmap
 import types
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softmaxx.frameworks import layouts, shapes
+from softmaxx.frameworks import layouts, numpy_buffers, shapes
 from softmaxx.frameworks.torch_calls import dtype_name
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -40,7 +42,10 @@ def describe(name: str, shape: Any, strides: Any, dtype: torch.dtype) -> layouts
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
-    """A view. Tensor.numpy() refuses bfloat16, and stops the user's tensor from ever being resized."""
+    """A view, which must not outlive the call: PyTorch may move or free the memory afterwards.
+
+    Tensor.numpy() refuses bfloat16, and stops the user's tensor from ever being resized.
+    """
     _, shape, strides, dtype = describe("a tensor", tensor.shape, tensor.stride(), tensor.dtype)
     if not tensor.numel():
         return np.empty(shape, dtype)
@@ -51,3 +56,18 @@ def as_numpy(tensor: Tensor) -> np.ndarray:
         "typestr": f"u{dtype.itemsize}",
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+
+
+def with_huge_pages(tensor: Tensor) -> Tensor:
+    """For a new, dense tensor. Faulting in a large one 4 kB at a time takes several times as long as a softmax."""
+    if numpy_buffers.is_large(tensor.nbytes):
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+def copy_to_tensor(array: np.ndarray) -> Tensor:
+    """A tensor from torch.from_numpy could never be resized."""
+    tensor = with_huge_pages(torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu"))
+    as_numpy(tensor)[...] = array
+    return tensor

@@ -20,16 +20,11 @@ from softmaxx.cpu import threads
 from softmaxx.cpu.sparse import SparseRows
 from softmaxx.frameworks import Routine, Shape, numpy_routines, shapes, torch_cpu
 from softmaxx.frameworks.torch_autograd import pull_back_eagerly
-from softmaxx.frameworks.torch_calls import dtype_name, is_exporting, is_watched, seeded_uniforms
-from softmaxx.frameworks.torch_memory import address_of, as_numpy, is_plain
+from softmaxx.frameworks.torch_calls import dtype_name, is_exporting, is_watched, seeded_uniforms, to_device
+from softmaxx.frameworks.torch_memory import address_of, as_numpy, copy_to_tensor, is_plain, with_huge_pages
 
 linear = functional.linear
 _constants: dict[tuple[int, torch.device], Tensor] = {}
-
-
-def cast(tensor: Tensor, dtype: str) -> Tensor:
-    wanted = getattr(torch, dtype)
-    return tensor if tensor.dtype is wanted else tensor.to(wanted)
 
 
 def default_float() -> str:
@@ -58,11 +53,11 @@ class TensorTools:
 
     def constant(self, table: np.ndarray) -> Tensor:
         if is_watched() or self.device.type == "cpu":
-            return torch.as_tensor(table, device=self.device)
+            return to_device(torch.as_tensor(table, device="cpu"), self.device)
         key = id(table), self.device
         if key not in _constants:
             with torch.inference_mode(False):
-                _constants[key] = torch.as_tensor(table, device=self.device)
+                _constants[key] = to_device(torch.as_tensor(table, device="cpu"), self.device)
             weakref.finalize(table, _constants.pop, key)
         return _constants[key]
 
@@ -112,30 +107,47 @@ def _by_formula(routine: Routine, sparse: bool, settings: Any, *inputs: Any) -> 
     return routine.formula(tools, *inputs, **settings)
 
 
+def _on_host(inputs: Sequence[Any]) -> list[Any]:
+    return [as_numpy(each) if isinstance(each, Tensor) else each for each in inputs]
+
+
 def _forward(routine: Routine, needs: Sequence[bool], settings: Any, inputs: Sequence[Any]) -> tuple[Tensor, Any]:
+    """The result, and a function of its gradient and the inputs."""
     if not routine.is_for_numpy:
-        return routine.forward(crew(), needs, *inputs, **settings)
-    arrays = [as_numpy(each) if isinstance(each, Tensor) else each for each in inputs]
-    result, pull_back = routine.forward(crew(), needs, *arrays, **settings)
-    return torch.from_numpy(np.asarray(result)), lambda upstream: pull_back(as_numpy(upstream))
+        result, pull_back = routine.forward(crew(), needs, *inputs, **settings)
+        return result, lambda upstream, inputs: pull_back(upstream)
+    result, pull_back = routine.forward(crew(), needs, *_on_host(inputs), **settings)
+    count = routine.differentiable
+    return copy_to_tensor(np.asarray(result)), lambda upstream, inputs: pull_back(
+        *_on_host([upstream, *inputs[:count]])
+    )
 
 
 def _as_gradient(gradient: Any, sparse: bool) -> Tensor | None:
-    if isinstance(gradient, SparseRows) and sparse:
-        rows, values = torch.from_numpy(gradient.rows.copy()), torch.from_numpy(gradient.values)
+    if not isinstance(gradient, SparseRows):
+        return copy_to_tensor(gradient) if isinstance(gradient, np.ndarray) else gradient
+    if sparse:
+        rows, values = map(copy_to_tensor, gradient)
         return torch.sparse_coo_tensor(rows[None], values, gradient.shape, is_coalesced=True, check_invariants=False)
-    gradient = gradient.to_dense() if isinstance(gradient, SparseRows) else gradient
-    return torch.from_numpy(gradient) if isinstance(gradient, np.ndarray) else gradient
+    dense = with_huge_pages(
+        torch.empty(gradient.shape, dtype=getattr(torch, gradient.dtype.name), device="cpu")
+    ).zero_()
+    gradient.add_to(as_numpy(dense), 1.0, crew())
+    return dense
+
+
+def _outlines(inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
+    return [(each.shape, each.dtype, each.device) for each in inputs if isinstance(each, Tensor)]
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Any, *inputs: Any) -> Tensor:
-        """A pull-back holds the inputs, so it is dropped after one use, and not kept where hooks manage memory."""
+        """A pull-back holds temporaries, so it is dropped after one use, and not kept where hooks manage memory."""
         ctx.routine, ctx.needs, ctx.sparse, ctx.settings = job
         keeps = not _saving_hooks(True)
         result, pull_back = _forward(ctx.routine, [need and keeps for need in ctx.needs], ctx.settings, inputs)
-        ctx.pull_back = pull_back if keeps else None
+        ctx.pull_back, ctx.outlines = pull_back if keeps else None, _outlines(inputs)
         ctx.others = [None if isinstance(each, Tensor) else each for each in inputs]
         ctx.save_for_backward(*[each if isinstance(each, Tensor) else None for each in inputs])
         return result
@@ -143,6 +155,10 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [other if each is None else each for each, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        if _outlines(inputs) != ctx.outlines:  # assigning to `.data` does not bump a tensor's version
+            raise RuntimeError("an input has changed its shape, type or device since the forward pass")
+        if any(isinstance(each, Tensor) and each.numel() and not each.untyped_storage().nbytes() for each in inputs):
+            raise RuntimeError("an input's memory has been freed since the forward pass")
 
         def formula(*varied: Tensor) -> list[Tensor]:
             remaining = iter(varied)
@@ -160,7 +176,9 @@ class _Recorded(torch.autograd.Function):
             found = iter(pull_back_eagerly(formula, list(itertools.compress(inputs, ctx.needs)), [upstream]))
         else:
             pull_back = pull_back or _forward(ctx.routine, ctx.needs, ctx.settings, inputs)[1]
-            found = (_as_gradient(each, ctx.sparse) for each in itertools.compress(pull_back(upstream), ctx.needs))
+            found = (
+                _as_gradient(each, ctx.sparse) for each in itertools.compress(pull_back(upstream, inputs), ctx.needs)
+            )
         return None, *[next(found) if need else None for need in ctx.needs]
 
 
@@ -179,7 +197,7 @@ def add_rows(matrix: Tensor, gradient: Any, factor: float) -> None:
             return
         gradient = gradient._indices()[0], gradient._values()
     if not is_plain(matrix):
-        rows, values = (torch.as_tensor(each, device=matrix.device).detach() for each in gradient)
+        rows, values = (to_device(torch.as_tensor(each), matrix.device).detach() for each in gradient)
         matrix.detach().index_add_(0, rows.reshape(-1), values.reshape(-1, *matrix.shape[1:]).to(matrix), alpha=factor)
         return
     if isinstance(gradient, tuple):

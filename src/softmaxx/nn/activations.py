@@ -1,58 +1,67 @@
 """The activations as modules."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from softmaxx import activations
+from softmaxx.nn.drop_in import is_supported
+
+# Ours would be no faster or more accurate, and quantisation and fusion know only PyTorch's own classes.
+Linear, ReLU, Hardtanh = torch.nn.Linear, torch.nn.ReLU, torch.nn.Hardtanh
 
 
-@torch.fx.wrap  # one node to torch.fx
-def _activate(name: str, input: Tensor, *settings: Any, inplace: bool = False) -> Tensor:
-    function = getattr(activations, name)
-    if not inplace:
-        return function(input, *settings)
-    if input.requires_grad and torch.is_grad_enabled():
-        return input.copy_(function(input.clone(), *settings))
-    return function(input, *settings, out=input)
+@torch.fx.wrap  # each of these is one node to torch.fx
+def _activate(name: str, input: Tensor, *settings: Any) -> Tensor:
+    return getattr(activations, name)(input, *settings)
 
 
-class Linear(torch.nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return _activate("linear", input, self.weight, self.bias)
+@torch.fx.wrap
+def _sigmoid(input: Tensor) -> Tensor:
+    return activations.sigmoid(input) if is_supported(input) else torch.sigmoid(input)
 
 
-class ReLU(torch.nn.ReLU):
-    def forward(self, input: Tensor) -> Tensor:
-        return _activate("relu", input, inplace=self.inplace)
+@torch.fx.wrap
+def _log_sigmoid(input: Tensor) -> Tensor:
+    return activations.log_sigmoid(input) if is_supported(input) else functional.logsigmoid(input)
 
 
-class Hardtanh(torch.nn.Hardtanh):
-    def forward(self, input: Tensor) -> Tensor:
-        return _activate("hard_tanh", input, self.min_val, self.max_val, inplace=self.inplace)
+@torch.fx.wrap
+def _tanh(input: Tensor) -> Tensor:
+    return activations.tanh(input) if is_supported(input) else torch.tanh(input)
+
+
+@torch.fx.wrap
+def _softplus(input: Tensor, beta: float, threshold: float) -> Tensor:
+    """From PyTorch's default of 20 up, the threshold only guards against overflow. Below, it changes the curve."""
+    if is_supported(input) and 0 < beta < math.inf and threshold >= 20:
+        return activations.softplus(input, beta)
+    return functional.softplus(input, beta, threshold)
 
 
 class Sigmoid(torch.nn.Sigmoid):
     def forward(self, input: Tensor) -> Tensor:
-        return _activate("sigmoid", input)
+        return torch.sigmoid(input) if torch.jit.is_scripting() else _sigmoid(input)
 
 
 class LogSigmoid(torch.nn.LogSigmoid):
     def forward(self, input: Tensor) -> Tensor:
-        return _activate("log_sigmoid", input)
+        return functional.logsigmoid(input) if torch.jit.is_scripting() else _log_sigmoid(input)
 
 
 class Tanh(torch.nn.Tanh):
     def forward(self, input: Tensor) -> Tensor:
-        return _activate("tanh", input)
+        return torch.tanh(input) if torch.jit.is_scripting() else _tanh(input)
 
 
 class Softplus(torch.nn.Softplus):
-    """`threshold` has no effect: the result is right without it."""
-
     def forward(self, input: Tensor) -> Tensor:
-        return _activate("softplus", input, self.beta)
+        if torch.jit.is_scripting():
+            return functional.softplus(input, self.beta, self.threshold)
+        return _softplus(input, self.beta, self.threshold)
 
 
 class Abs(torch.nn.Module):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import softmaxx
-from softmaxx.ops import checks
+from softmaxx.nn.drop_in import as_one_node
+from softmaxx.ops import checks, contrasts
 from softmaxx.ops.cross_entropy import IGNORED
 from softmaxx.ops.hierarchical import TreeLayer
 from softmaxx.ops.huffman import Tree
@@ -37,12 +38,17 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return as_one_node(self._loss, input, self.linear.weight, self.linear.bias, target, self.weight)
+
+    def _loss(
+        self, hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None
+    ) -> Tensor:
         return softmaxx.linear_cross_entropy(
-            input,
-            self.linear.weight,
+            hidden,
+            matrix,
             target,
-            linear_bias=self.linear.bias,
-            weight=self.weight,
+            linear_bias=bias,
+            weight=weight,
             ignore_index=IGNORED if self.ignore_index is None else self.ignore_index,
             label_smoothing=self.label_smoothing,
             reduction=self.reduction,
@@ -71,13 +77,18 @@ class _NoiseLoss(torch.nn.Module):
         self.noise, self.negatives, self.sparse, self.reduction = noise, negatives, sparse, reduction
 
     def forward(self, input: Tensor, target: Tensor, negatives: Tensor | None = None) -> Tensor:
+        return as_one_node(self._loss, input, self.linear.weight, self.linear.bias, target, negatives)
+
+    def _loss(
+        self, hidden: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, negatives: Tensor | None
+    ) -> Tensor:
         return type(self).function(
-            input,
-            self.linear.weight,
+            hidden,
+            matrix,
             target,
             self.noise,
             self.negatives if negatives is None else negatives,
-            linear_bias=self.linear.bias,
+            linear_bias=bias,
             reduction=self.reduction,
             sparse=self.sparse,
         )
@@ -117,7 +128,10 @@ class HierarchicalSoftmax(TreeLayer, torch.nn.Module):
         torch.nn.init.zeros_(self.weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self.loss(input, target, self.reduction)
+        return as_one_node(self._loss, input, self.weight, target)
+
+    def _loss(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return contrasts.loss(self._layer(hidden, weight), target, None, self._tree, self.reduction, self.sparse)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._tree.children, device="cpu")

@@ -4,22 +4,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import softmaxx
+from softmaxx.nn.drop_in import is_supported
 
 
 @torch.fx.wrap  # each of these is one node to torch.fx
 def _normalise(name: str, input: Tensor, dim: int | None) -> Tensor:
     """As in PyTorch, a missing `dim` follows from the rank, and the result is contiguous."""
     axis = dim if dim is not None else 0 if input.ndim in (0, 1, 3) else 1
-    return getattr(softmaxx, name)(input, axis).contiguous()
+    if is_supported(input) and input.numel():
+        return getattr(softmaxx, name)(input, axis).contiguous()
+    return getattr(functional, name)(input, axis)
 
 
 @torch.fx.wrap
-def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+def _cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> Tensor:
+    axis = 1 if input.ndim > 1 else 0
+    if not is_supported(input, target, weight) or (input.ndim and not input.shape[axis]):
+        return functional.cross_entropy(input, target, weight, **options)
     if input.ndim == 1 and target.shape == (1,) and not target.is_floating_point():
         target = target[0]
-    return softmaxx.cross_entropy(input, target, 1 if input.ndim > 1 else 0, **options)
+    return softmaxx.cross_entropy(input, target, axis, weight=weight, **options)
 
 
 @torch.fx.wrap
@@ -29,11 +36,15 @@ def _distillation_loss(student: Tensor, teacher: Tensor, **options: Any) -> Tens
 
 class Softmax(torch.nn.Softmax):
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.softmax(input, self.dim)
         return _normalise("softmax", input, self.dim)
 
 
 class LogSoftmax(torch.nn.LogSoftmax):
     def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.log_softmax(input, self.dim)
         return _normalise("log_softmax", input, self.dim)
 
 
@@ -41,13 +52,13 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """The classes are on axis 1, or on the only axis."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        ignored, smoothing, reduction = self.ignore_index, float(self.label_smoothing), self.reduction
+        if torch.jit.is_scripting():
+            return functional.cross_entropy(
+                input, target, self.weight, ignore_index=ignored, label_smoothing=smoothing, reduction=reduction
+            )
         return _cross_entropy(
-            input,
-            target,
-            weight=self.weight,
-            ignore_index=self.ignore_index,
-            label_smoothing=float(self.label_smoothing),
-            reduction=self.reduction,
+            input, target, self.weight, ignore_index=ignored, label_smoothing=smoothing, reduction=reduction
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from softmaxx.frameworks import Axis
 from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled
 from softmaxx.frameworks.numpy_inputs import real_array
-from softmaxx.frameworks.shapes import FLOATS
+from softmaxx.frameworks.shapes import FLOATS, INTEGERS
 
 
 def integer(name: str, value: Any, wanted: str = "an integer") -> int:
@@ -103,8 +103,28 @@ def vocabulary(logits: Any) -> Any:
     return logits
 
 
+def asserted(is_valid: Any, values: Any, message: str) -> Any:
+    """`is_valid`. If it is on the CPU and not all True, ValueError, at the latest when the result is computed."""
+    framework = framework_of(type(is_valid))
+    return framework.asserted(is_valid, values, message) if framework.can_assert(is_valid) else is_valid
+
+
+def asserted_ids(name: str, ids: Any, classes: int, ignored: int | None = None) -> Any:
+    """For class ids that cannot be looked at yet: the same in int64, which raise when computed if one is out of range."""
+    framework = framework_of(type(ids))
+    dtype = framework.dtype_name(ids.dtype)
+    if dtype not in INTEGERS or not framework.can_assert(ids):
+        return ids
+    signed = framework.cast(ids, "int64")
+    is_valid = (signed >= 0) & (signed < classes)
+    if ignored is not None and (ignored >= 0 or not dtype.startswith("u")):
+        is_valid = is_valid | (signed == ignored)
+    message = f"{name} is {{value}} at index {{index}}; labels run from 0 to one less than the number of classes"
+    return framework.xp.where(framework.asserted(is_valid, ids, message), signed, -2 if ignored == -1 else -1)
+
+
 def in_range(name: str, value: Any, x: Any, allows: Callable[[Any], Any], mend: str) -> Any:
-    """A float, or an array to go with x. Where its values cannot be looked at, a bad one becomes NaN."""
+    """A float, or an array to go with x. On an accelerator, which we never wait for, a bad value becomes NaN."""
     if type(value) is float or (type(value) is int and abs(value) < 2**63):
         if not allows(value):
             raise ValueError(f"{name} holds {value}; {mend}")
@@ -113,7 +133,7 @@ def in_range(name: str, value: Any, x: Any, allows: Callable[[Any], Any], mend: 
     framework = framework_of(type(value))
     values = framework.peek(value)
     if values is None:
-        return framework.xp.where(allows(value), value, math.nan)
+        return framework.xp.where(asserted(allows(value), value, f"{name} holds {{value}}; {mend}"), value, math.nan)
     values = real_array(name, values).astype(np.float64)
     values = values if type(values) is np.ndarray else np.ma.filled(values, np.nan)
     with np.errstate(invalid="ignore"):

@@ -92,22 +92,23 @@ def _formula(
 
 
 class _Scores:
-    """The same scores from kernels, and the way back to the inputs' gradients."""
+    """The same scores from kernels, and the way back to the inputs' gradients. It keeps no view of an input."""
 
     def __init__(self, crew: Crew, hidden: ndarray, matrix: ndarray, bias: ndarray | None, contrast: Contrast) -> None:
-        self.crew, self.hidden, self.matrix, self.ids, self.shared = crew, hidden, matrix, *contrast[:2]
+        self.crew, self.ids, self.shared = crew, contrast.ids, None
         self.values = matrices.dots(crew, matrix, self.ids, hidden)
         if bias is not None:
             self.values += bias[self.ids].astype(hidden.dtype)
-        if self.shared is not None:
+        if contrast.shared is not None:
+            self.shared = contrast.shared.copy()
             self.shared_rows = matrix[self.shared].astype(hidden.dtype, copy=False)
             products = self.shared_rows @ hidden.T
             if bias is not None:
                 products += bias[self.shared, None].astype(hidden.dtype)
             self.values = np.concatenate([self.values, products])
 
-    def of_hidden(self, slopes: ndarray) -> ndarray:
-        own = matrices.mixtures(self.crew, self.matrix, self.ids, slopes[: len(self.ids)])
+    def of_hidden(self, matrix: ndarray, slopes: ndarray) -> ndarray:
+        own = matrices.mixtures(self.crew, matrix, self.ids, slopes[: len(self.ids)])
         return own if self.shared is None else own + slopes[len(self.ids) :].T @ self.shared_rows
 
     def of_table(self, shape: tuple[int, ...], slopes: ndarray, vectors: ndarray) -> sparse.SparseRows:
@@ -147,14 +148,17 @@ def _forward(
         whole[kept] = by_row
         return whole
 
-    def pull_back(upstream: Any) -> list[Any]:
+    signs = contrast.signs
+
+    def pull_back(upstream: Any, hidden: ndarray, matrix: ndarray, bias: ndarray | None) -> list[Any]:
+        hidden = hidden if kept is None else hidden[kept]
         scale = float(upstream) * share if not np.ndim(upstream) else upstream if kept is None else upstream[kept]
         if labels is None:
-            slopes = softplus_grad(margins, contrast.signs * np.asarray(scale, dtype))
+            slopes = softplus_grad(margins, signs * np.asarray(scale, dtype))
         else:
             slopes = cross_entropy_and_grad(margins, labels, 0, reduction="none", grad_scale=scale)[1]
         return [
-            spread(scores.of_hidden(slopes)) if needs[0] else None,
+            spread(scores.of_hidden(matrix, slopes)) if needs[0] else None,
             scores.of_table(matrix.shape, slopes, hidden) if needs[1] else None,
             scores.of_table(matrix.shape[:1], slopes, np.ones((len(hidden), 1), dtype)) if needs[2] else None,
         ]
@@ -178,4 +182,4 @@ def loss(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any,
 def loss_and_grad(layer: Layer, target: Any, extra: Any, choose: Chooser, reduction: Any) -> tuple[Any, LayerGradients]:
     inputs, needs = _inputs(layer.without_autograd(), target, extra, choose), (True, True, layer.bias is not None)
     value, pull_back = _forward(layer.framework.crew(), needs, *inputs, choose, check_reduction(reduction))  # type: ignore[call-arg]
-    return layer.reduced(value), layer.gradients(*pull_back(1.0))
+    return layer.reduced(value), layer.gradients(*pull_back(1.0, *inputs[:3]))

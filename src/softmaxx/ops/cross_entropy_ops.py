@@ -16,7 +16,7 @@ from softmaxx.ops.softmax import LOG_SOFTMAX
 
 
 def _is_ignored(labels: Any, ignore_index: Any) -> Any:
-    return labels == (int(ignore_index) if type(ignore_index) is float else ignore_index)
+    return labels == (min(int(ignore_index), 2**63 - 1) if type(ignore_index) is float else ignore_index)
 
 
 def _terms(

@@ -76,8 +76,8 @@ class _Inlined:
         return [self(Maths(rows, x), x, **others)]
 
     def __repr__(self) -> str:
-        """The kernel cache's key, which must change when the source does."""
-        return f"{self.curve.__name__} {self.is_slope} {inspect.getsource(inspect.getmodule(self.curve) or self.curve)}"
+        """Part of the kernel cache's key, so it must be the same in every process."""
+        return f"{self.curve.__module__}.{self.curve.__qualname__} {self.is_slope}"
 
 
 class Activation:

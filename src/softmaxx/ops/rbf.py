@@ -1,6 +1,5 @@
 """The radial basis unit."""
 
-import functools
 import math
 from typing import Any
 
@@ -11,6 +10,7 @@ from softmaxx.cpu.threads import Crew
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Tools
+from softmaxx.frameworks.shapes import is_extreme
 from softmaxx.ops import checks
 from softmaxx.ops.curves import Activation, Maths
 from softmaxx.ops.layers import Layer
@@ -18,7 +18,7 @@ from softmaxx.ops.layers import Layer
 _TILE_ENTRIES = 1 << 26  # differences that the formula holds at once
 
 
-def _pull_back_distances(points: Any, centers: Any, upstream: Any) -> tuple[Any, Any]:
+def _pull_back_distances(upstream: Any, points: Any, centers: Any) -> tuple[Any, Any]:
     """The products cancel, so they are in float64 and around the centres' middle."""
     framework = framework_of(type(points))
     xp, upstream = framework.xp, framework.cast(upstream, "float64")
@@ -31,7 +31,7 @@ def _pull_back_distances(points: Any, centers: Any, upstream: Any) -> tuple[Any,
 
 
 def _distances(crew: Crew, needs: Any, points: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, PullBack]:
-    return matrices.squared_distances(crew, points, centers), functools.partial(_pull_back_distances, points, centers)
+    return matrices.squared_distances(crew, points, centers), _pull_back_distances
 
 
 def _distances_formula(tools: Tools, points: Any, centers: Any) -> Any:
@@ -75,7 +75,7 @@ def rbf_grad(x: Any, grad_output: Any, centers: Any, gamma: Any = 1.0) -> tuple[
     of_gamma = (of_distances * xp.where(distances == math.inf, 0.0, distances)).sum(0)
     gamma = framework.beside(distances, "gamma", others.get("gamma", 1.0)) if others else 1.0
     of_gamma = of_gamma / gamma if np.ndim(gamma) else of_gamma.sum() / float(gamma)
-    of_points, of_centers = _pull_back_distances(factors[0], factors[1], of_distances)
+    of_points, of_centers = _pull_back_distances(of_distances, *factors)
     return *layer.gradients(of_points, of_centers, None)[:2], of_gamma
 
 
@@ -85,4 +85,16 @@ def _rbf_arguments(x: Any, centers: Any, gamma: Any) -> tuple[Layer, list[Any], 
     if (shape := tuple(getattr(others.get("gamma"), "shape", ()))) not in ((), (len(layer.matrix),)):
         raise ValueError(f"gamma has shape {shape}; pass a scalar, or one for each of the {len(layer.matrix)} centres")
     dtype, work = layer.types()
+    work = "float64" if others and _is_extreme(others["gamma"]) else work
     return layer, [framework.cast(each, work) for each in (layer.vectors, layer.matrix)], dtype, others
+
+
+def _is_extreme(gamma: Any) -> bool:
+    """Whether gamma, or the squared distances that matter with it, could leave float32's range."""
+    if type(gamma) is float:
+        return is_extreme(gamma)
+    framework = framework_of(type(gamma))
+    values = framework.peek(gamma)
+    if values is None:
+        return framework.dtype_name(gamma.dtype) == "float64"
+    return is_extreme(float(np.min(values, initial=1))) or is_extreme(float(np.max(values, initial=1)))

@@ -7,7 +7,8 @@ import numpy as np
 from numpy import ndarray
 
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
-from softmaxx.frameworks import OUT, Axis, Op, Result, Role
+from softmaxx.frameworks import OUT, Axis, Op, Result, Role, shapes
+from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy import apply as apply_to_numpy
@@ -187,28 +188,37 @@ def _normalise(
 ) -> Any:
     others, framework = logit_parts(bias, where), framework_of(type(x))
     if check_finite:
-        _check_finite(framework, x, others, dtype)
+        others = _check_finite(framework, x, others, dtype)
     if temperature is not _ONE:
         others |= checks.positive("temperature", temperature, x)
     return framework.apply(op, x, others, checks.axis(axis, x), checks.float_dtype(dtype, framework), out, False)
 
 
-def _check_finite(framework: Any, x: Any, others: dict[str, Any], dtype: Any) -> None:
-    """A logsumexp notices a bad entry at full speed and with no copy. Only then is it looked for."""
-    total = framework.to_numpy(
-        framework.apply(LOGSUMEXP, x, others, None, checks.float_dtype(dtype, framework), None, False)
-    )
-    if total is None or float(total) < math.inf:
-        return
+def _check_finite(framework: Any, x: Any, others: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    """The other inputs. In traced code `where` comes to depend on the check, or the compiler would drop it."""
+    total = framework.apply(LOGSUMEXP, x, others, None, checks.float_dtype(dtype, framework), None, False)
+    if (known := framework.to_numpy(total)) is not None:  # a logsumexp notices a bad entry at full speed, with no copy
+        if not float(known) < math.inf:
+            _raise_at_first_bad_entry(x, others, known.dtype)
+        return others
+    bias, where = (name in others and framework.beside(x, name, others[name]) for name in ("bias", "where"))
+    logits = framework.cast(x, shapes.work_type(*(framework.dtype_name(each.dtype) for each in (x, total))))
+    logits = logits + bias if "bias" in others else logits
+    is_valid = (logits < math.inf) | ~where if "where" in others else logits < math.inf
+    passed = framework.asserted(is_valid, logits, _not_finite(others), is_required=True).all()
+    return others | {"where": where & passed if "where" in others else passed}
+
+
+def _not_finite(others: dict[str, Any]) -> str:
+    name = "x + bias" if "bias" in others else "x"
+    return name + " is {value} at index {index}; make it finite, or drop it with `where`"
+
+
+def _raise_at_first_bad_entry(x: Any, others: dict[str, Any], dtype: np.dtype) -> None:
     if (labelled := labels_of("x", x)) is not None:
         others = {name: labelled.line_up(name, value, range(x.ndim)) for name, value in others.items()}
     arrays = unmask({name: checks.host_array(name, value) for name, value in {"x": x, **others}.items()})
     with np.errstate(all="ignore"):
-        logits = (arrays["x"].astype(np.float64) + arrays.get("bias", 0)).astype(
-            work_type(arrays["x"].dtype, total.dtype)
-        )
+        logits = (arrays["x"].astype(np.float64) + arrays.get("bias", 0)).astype(work_type(arrays["x"].dtype, dtype))
         is_bad = ~(logits < math.inf) & arrays.get("where", True) & ~arrays.get("mask", np.False_)
-    if is_bad.any():
-        index = tuple(map(int, np.unravel_index(is_bad.argmax(), is_bad.shape)))
-        name = "x + bias" if "bias" in others else "x"
-        raise ValueError(f"{name} is {logits[index]} at index {index}; make it finite, or drop it with `where`")
+    raise_unless(~is_bad, logits, _not_finite(others))

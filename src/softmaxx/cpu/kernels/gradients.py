@@ -103,9 +103,9 @@ def _finish(work: Work, row: Int) -> None:
 
 
 def _of_probability(centre: Centre, p: Value, gradient: Value) -> Value:
-    centred = (gradient - centre.high) - centre.low
+    half = fma(gradient, 0.5, centre.high * -0.5) - centre.low * 0.5  # the whole difference could overflow
     # In float32 the product could underflow before a temperature lifts it.
-    return p * centred if centre.temperature is None else p.to(F64) * centred.to(F64)
+    return (p + p) * half if centre.temperature is None else (p + p).to(F64) * half.to(F64)
 
 
 def _of_logs(work: Work, centre: Centre, logs: Value, gradients: Value) -> Value:

@@ -1,0 +1,40 @@
+"""What lets our modules go wherever torch.nn's do."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from softmaxx.frameworks.shapes import REALS
+
+_REAL_TYPES = frozenset(getattr(torch, name) for name in REALS)
+
+
+@torch.compiler.assume_constant_result
+def _has_own_operators(kind: type[Tensor]) -> bool:
+    """As DTensor does. The tensors that PyTorch traces with stand for plain ones."""
+    is_overridden = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_overridden and not kind.__module__.startswith("torch._subclasses")
+
+
+def is_supported(*tensors: Tensor | None) -> bool:
+    """Whether these are dense tensors of real numbers. PyTorch's own operator gets any others."""
+    return all(
+        tensor is None
+        or (
+            tensor.dtype in _REAL_TYPES
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+            and (type(tensor) is Tensor or not _has_own_operators(type(tensor)))
+        )
+        for tensor in tensors
+    )
+
+
+def as_one_node(function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
+    """function(*tensors), which torch.fx records without tracing into it. Unlike fx.wrap, this takes a closure."""
+    for tensor in tensors:
+        if isinstance(tensor, Proxy):
+            return tensor.tracer.create_proxy("call_function", lambda *values: function(*values), tensors, {}, "loss")
+    return function(*tensors)
