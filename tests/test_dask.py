@@ -35,10 +35,11 @@ def test_special_rows_wherever_the_cuts_fall(row, size):
         assert_allclose(function(cut).compute(), function(row), 1e-14, 1e-300)
 
 
-def test_nothing_is_computed_before_it_is_asked_for():
-    def refuse(*arguments, **options):
-        raise AssertionError("computed")
+def refuse(*arguments, **options):
+    raise AssertionError("computed")
 
+
+def test_nothing_is_computed_before_it_is_asked_for():
     x, labels = da.ones((6, 8), chunks=3), da.zeros(6, dtype=int, chunks=2)
     with dask.config.set(scheduler=refuse):
         results = [
@@ -104,3 +105,62 @@ def test_a_cluster_with_little_memory_and_a_worker_that_dies(run_python, tmp_pat
             print(np.allclose(columns * 50_000, np.exp(range(4)) / np.exp(range(4)).sum()))
     """)
     assert printed == "True" and (tmp_path / "died").exists()
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (smx.segment_softmax, {"segment_ids": [0, 1, 1]}),
+        (smx.segment_logsumexp, {"segment_ids": [0, 1, 1]}),
+        (smx.softmax, {"bias": [1.0, 2], "where": [True, False], "temperature": [1.0, 2, 3]}),
+        (smx.cross_entropy, {"target": [0, 1, 1], "weight": [1.0, 2], "sample_weight": [1.0, 2, 3]}),
+        (smx.kl_from_logits, {"q_logits": [[1.0, 2]] * 3}),
+    ],
+)
+def test_a_lazy_result_keeps_the_arguments_as_they_were_passed(function, arguments):
+    x, arrays = reference.logits((3, 2), np.float64), {name: np.array(each) for name, each in arguments.items()}
+    result, expected = function(da.from_array(x, 2), **arrays), function(x, **arrays)
+    for each in arrays.values():
+        each[...] = 0
+    assert_allclose(result.compute(), expected)
+
+
+X, LABELS = reference.logits((8, 4), np.float64), np.arange(8) % 4
+KEEP = np.array([1, 0, 0, 0, 1, 1, 0, 1], bool)  # one chunk is left empty
+
+
+def chosen(array):
+    return da.from_array(array, 2)[da.from_array(KEEP, 2)]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, labels: smx.softmax(x),
+        lambda x, labels: smx.log_softmax(x.T, 0, temperature=labels + 1.0),
+        lambda x, labels: smx.softmax_and_logsumexp(x, bias=X[0], where=x > -1)[1],
+        lambda x, labels: smx.logsumexp(x, 1, b=abs(X[0])),
+        lambda x, labels: smx.cross_entropy(x, labels, weight=abs(X[0]), reduction="none"),
+        lambda x, labels: smx.cross_entropy(x, labels, sample_weight=labels),
+        lambda x, labels: smx.cross_entropy_and_grad(x, labels)[1],
+        lambda x, labels: smx.distillation_loss(x, -x),
+        lambda x, labels: smx.token_stats(x, labels, top_k=2).top_ids,
+        lambda x, labels: smx.sample(x, temperature=0, num_samples=2),
+        lambda x, labels: smx.segment_logsumexp(x.T, [0, 1, 1, 0]),
+        lambda x, labels: smx.activations.stochastic_binary(x * 1e9),
+        lambda x, labels: smx.activations.maxout_grad(x, smx.activations.maxout(x, 2), 2),
+    ],
+)
+def test_rows_chosen_by_a_lazy_mask(call):
+    with dask.config.set(scheduler=refuse):
+        result = call(chosen(X), chosen(LABELS))
+    assert_allclose(result.compute(), call(X[KEEP], LABELS[KEEP]))
+
+
+def test_more_on_chunks_of_unknown_size():
+    assert smx.is_distribution(smx.softmax(chosen(X))) and not smx.is_distribution(chosen(abs(X)))
+    draws = smx.sample(chosen(X * 0), num_samples=50, rng=0).compute()
+    assert len(np.unique(draws, axis=0)) == 4 and set(draws.flat) == {0, 1, 2, 3}
+    for labels in LABELS[KEEP], da.from_array(LABELS, 4)[da.from_array(KEEP, 4)]:
+        with pytest.raises(ValueError, match="compute_chunk_sizes"):
+            smx.cross_entropy(chosen(X), labels)

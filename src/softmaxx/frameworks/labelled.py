@@ -6,12 +6,12 @@ pandas.py and xarray.py say how to take their arrays apart and put them together
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from softmaxx.frameworks import Axis, Op, Role, Shape, shapes
+from softmaxx.frameworks import Axis, Op, Role, Shape, class_labels, shapes
 from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
 from softmaxx.frameworks.numpy import positions as positions
@@ -41,15 +41,18 @@ class Labelled:
     def axis_names(self) -> dict[Hashable, int]:
         raise NotImplementedError
 
-    def line_up(self, name: str, value: Any, axes: Axes) -> Any:
-        """Another input's values, with these axes of x, in x's order. One without labels is left as it is."""
+    def line_up(self, name: str, value: Any, axes: Axes, exact: Container[int] = ()) -> Any:
+        """Another input's values, with these axes of x, in x's order. One without labels is left as it is.
+
+        It may have more labels than x, except along the axes in `exact`, where each one would count in the result.
+        """
         own = None if type(value) is float else labels_of(name, value)
         if own is None or not own.indexes:
             return value if own is None else own.values
         places, values = self._places(name, own, axes), own.values
         for own_axis, place in enumerate(places):
             if (axis := axes[place]) is not None:
-                order = _order(name, own.indexes[own_axis], self.indexes[axis])
+                order = _order(name, own.indexes[own_axis], self.indexes[axis], axis in exact)
                 values = values if order is None else values[(slice(None),) * own_axis + (order,)]
         if places != sorted(places):
             values = values.transpose(tuple(map(int, np.argsort(places))))
@@ -72,17 +75,25 @@ class Labelled:
             return [titles.index(each) if each in titles else free.pop(0) for each in own.names]
         if rank > len(axes):
             raise ValueError(f"{name} has {rank} axes; it may only have {len(axes)}")
-        found = self._place_of_series(own, axes, titles) if rank == 1 < len(axes) else []
+        own_titles = [own.title(axis) for axis in range(rank)]
+        if all(each is not None and titles.count(each) == own_titles.count(each) == 1 for each in own_titles):
+            return [titles.index(each) for each in own_titles]
+        found = self._place_of_series(name, own, axes) if rank == 1 < len(axes) else []
         return found or list(range(len(axes) - rank, len(axes)))
 
-    def _place_of_series(self, own: Labelled, axes: Axes, titles: list[Hashable]) -> list[int]:
-        """The axis of its name; else the last with just its labels; else the last whose labels it has all of."""
+    def _place_of_series(self, name: str, own: Labelled, axes: Axes) -> list[int]:
+        """The axis that it names; else the one with just its labels; else the one whose labels it has all of."""
         (index,), title = own.indexes, own.title(0)
-        if title is not None and titles.count(title) == 1:
-            return [titles.index(title)]
+        if title in ("index", "columns") and (named := self.axis_names().get(title, -1)) in axes:
+            return [axes.index(named)]
         theirs = {place: self.indexes[axis] for place, axis in enumerate(axes) if axis is not None}
         covered = [place for place, each in theirs.items() if _covers(index, each)]
-        return [place for place in covered if len(theirs[place]) == len(index)][-1:] or covered[-1:]
+        fitting = [place for place in covered if len(theirs[place]) == len(index)] or covered
+        if len(fitting) > 1:
+            choices = " or ".join(f"{name}.rename_axis({each!r})" for each in self.names or ("index", "columns"))
+            mend = f"choose with {choices}" if own.names is None else "give it and that axis one name"
+            raise ValueError(f"{name} has labels that fit more than one axis of the first argument; {mend}")
+        return fitting
 
 
 def _covers(own: Any, wanted: Any) -> bool:
@@ -96,7 +107,7 @@ def _in_level_order(own: Any, wanted: Any) -> Any:
     return own.reorder_levels(wanted.names) if is_shuffled else own
 
 
-def _order(name: str, own: Any, wanted: Any) -> np.ndarray | None:
+def _order(name: str, own: Any, wanted: Any, is_exact: bool) -> np.ndarray | None:
     if own is None or wanted is None or (own := _in_level_order(own, wanted)).equals(wanted):
         return None
     if not own.is_unique:
@@ -105,6 +116,9 @@ def _order(name: str, own: Any, wanted: Any) -> np.ndarray | None:
     if (order < 0).any():
         mend = f"give it the first argument's labels, or pass {name}.to_numpy() to go by position"
         raise ValueError(f"{name} lacks the label {wanted[order.argmin()]!r}; {mend}")
+    if is_exact and (is_extra := np.bincount(order, minlength=len(own)) == 0).any():
+        cause = f"{name} has the extra label {own[is_extra][:1].tolist()[0]!r}, which would be left out"
+        raise ValueError(f"{cause}; select the labels that count, or add it to the other arguments")
     return order
 
 
@@ -118,7 +132,7 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
         role = op.role(name)
         if role is Role.PER_ROW and getattr(value, "ndim", 0) == len(every):
             return own.line_up(name, value, per_row)
-        values = own.line_up(name, value, spans.get(role, every))
+        values = own.line_up(name, value, spans.get(role, every), exact=reduced)
         is_spread = role is Role.PER_ROW and values is not value and np.ndim(values)
         return values[tuple(None if i in reduced else slice(None) for i in every)] if is_spread else values
 
@@ -128,7 +142,10 @@ def apply(op: Op, x: Any, others: dict[str, Any], axis: Axis, dtype: str | None,
     plain_out = out if target is None else None
     found = framework_of(type(own.values)).apply(op, own.values, others, axis, dtype, plain_out, keepdims)
     pairs = zip(found if isinstance(found, tuple) else (found,), op.returned, strict=True)
-    results = [own.relabelled(each, extents[result.extent]) for each, result in pairs]
+    results = [
+        own.relabelled(class_labels.to_ids(each, own.indexes[-1]) if result.is_index else each, extents[result.extent])
+        for each, result in pairs
+    ]
     if out is not None:
         results[0] = out if target is None else written_to(out, results[0])
     return tuple(results) if len(results) > 1 else results[0]
@@ -174,12 +191,12 @@ def add_rows(matrix: Any, gradient: Any, factor: float) -> None:
 
 
 def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> Any:
-    """Ids that are not integers are numbered in sorted order, and label the groups."""
+    """The ids are keys, integers too. Those that occur label the groups, in sorted order."""
     import pandas
 
     own, groups, title = labels_of("x", x), None, getattr(segment_ids, "name", None)
     ids = segment_ids if hasattr(segment_ids, "ndim") else np.array(segment_ids, object)
-    if ids.ndim == 1 and len(ids) and pandas.api.types.infer_dtype(_flat(ids)) != "integer":
+    if ids.ndim == 1 and len(ids) and not np.ma.is_masked(ids):
         codes, groups = pandas.factorize(_flat(ids), sort=True)
         with_values = getattr(framework_of(type(ids)), "with_values", None)
         codes = own.line_up("segment_ids", with_values(ids, codes), [0]) if with_values else codes
@@ -192,10 +209,13 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> Any:
     )
     if op.results[0].extent == "entries":
         return own.relabelled(values, range(x.ndim))
-    groups = pandas.Index(range(len(values)) if groups is None else groups, name=title)
+    groups = pandas.Index(range(len(values)) if groups is None else groups, name=title).infer_objects()
     return own.relabelled(values, [None, *range(1, x.ndim)], title, groups)
 
 
 def _flat(ids: Any) -> Any:
     """In a form that pandas takes. A categorical stays one."""
-    return ids if hasattr(ids, "iloc") else np.asarray(ids)
+    if hasattr(ids, "iloc"):
+        return ids
+    values = np.asarray(ids)
+    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))

@@ -51,7 +51,9 @@ def _numbers(name: str, table: Any) -> np.ndarray:
             if _number_type(dtype) is None and len(table):
                 mend = 'leave it out, as with select_dtypes("number"), or move it to the index'
                 if table.ndim == 1:
-                    raise TypeError(f"{name} has dtype {dtype}; pass numbers, as from the columns' `get_indexer`")
+                    raise TypeError(
+                        f"{name} has dtype {dtype}; pass numbers, or for a target, labels that the classes have"
+                    )
                 raise TypeError(f"column {label!r} of {name} has dtype {dtype}, not numbers; {mend}")
     types = _types(table)
     common = functools.reduce(np.promote_types, [_number_type(each) or np.dtype(float) for each in types] or [float])
@@ -66,5 +68,14 @@ def take_apart(name: str, table: Any) -> Labelled:
     return _Table(table, _numbers(name, table), None)
 
 
-def with_values(series: Any, values: np.ndarray) -> Any:
-    return pd.Series(values, series.index, copy=False)
+def index_along(table: Any, axis: int) -> pd.Index:
+    return table.axes[axis]
+
+
+def entries(table: Any) -> np.ndarray:
+    """Of any type, text included."""
+    return np.asarray(table)
+
+
+def with_values(table: Any, values: np.ndarray) -> Any:
+    return (pd.Series if table.ndim == 1 else pd.DataFrame)(values, *table.axes, copy=False)

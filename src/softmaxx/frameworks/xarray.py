@@ -47,5 +47,14 @@ def take_apart(name: str, array: Any) -> Labelled:
     return _Cube(array, array.data, array.dims)
 
 
+def index_along(array: Any, axis: int) -> Any:
+    return array.indexes.get(array.dims[axis])
+
+
+def entries(array: Any) -> Any:
+    """Of any type, text included."""
+    return array.values if array.chunks is None else array.data
+
+
 def with_values(array: Any, values: Any) -> Any:
     return array.copy(deep=False, data=values)

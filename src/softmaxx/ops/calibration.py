@@ -12,6 +12,7 @@ import numpy as np
 
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Role, numpy
+from softmaxx.frameworks.class_labels import to_positions
 from softmaxx.frameworks.dispatch import labels_of
 from softmaxx.frameworks.numpy_inputs import float_type
 from softmaxx.ops import checks
@@ -38,13 +39,14 @@ def fit_temperature(logits: Any, labels: Any) -> float:
     Args:
         logits: Scores with the classes on the last axis. A 1-D array holds binary scores, whose calibrated
             probability is then sigmoid(score / T).
-        labels: An integer for each row, or -100 to leave that row out.
+        labels: An integer for each row, or -100 to leave that row out. If the classes have labels, it names them.
 
     Raises:
         ValueError: If no finite temperature above 0 is best: every label is a top class, or the logits do no
             better than a uniform guess.
     """
     if (labelled := labels_of("logits", logits)) is not None:
+        labels, _ = to_positions("labels", labels, labelled.indexes[-1] if logits.ndim > 1 else None)
         labels = labelled.line_up("labels", labels, range(max(1, logits.ndim - 1)))
     logits, labels = _checked(checks.host_array("logits", logits), checks.host_array("labels", labels))
     counts = labels != IGNORED

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from softmaxx.frameworks import shapes
+from softmaxx.frameworks.class_labels import IGNORED as IGNORED
+from softmaxx.frameworks.class_labels import classes_of, to_positions
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.ops import checks
 from softmaxx.ops.cross_entropy_ops import CROSS_ENTROPY
 from softmaxx.ops.losses import LossOps, check_reduction, scaled
-
-IGNORED = -100
 
 
 def cross_entropy(
@@ -34,6 +34,7 @@ def cross_entropy(
     Args:
         logits: Unnormalised scores.
         target: Integer labels, in the logits' shape without `axis`; or float probabilities, in the logits' shape.
+            If the classes have labels, as a DataFrame's columns do, it names them.
         axis: The class axis. For one or two dimensions it defaults to the last. Above that it is required.
         temperature: Finite and above 0. A scalar, or one per row.
         where: Booleans that broadcast. A class counts as -inf where this is False.
@@ -101,19 +102,23 @@ def _arguments(
     label_smoothing: Any,
     reduction: Any,
 ) -> tuple[LossOps, Any, dict[str, Any], int]:
-    logits, target = checks.array("logits", logits), checks.array("target", target, logits)
+    given, logits = target, checks.array("logits", logits)
+    target = checks.array("target", given, logits)
     rank = logits.ndim
     if not rank:
         raise ValueError("logits is a scalar; pass a score for each class")
     if axis is None and rank > 2:
         mend = "say which holds the classes: axis=1 as in PyTorch, or axis=-1"
         raise ValueError(f"logits has {rank} axes, in shape {tuple(logits.shape)}; {mend}")
-    has_labels, others = target.ndim != rank, {"target": target}
+    has_labels, axis = target.ndim != rank, -1 if axis is None else checks.one_axis(axis, logits)
+    if has_labels and type(logits) is not np.ndarray and (classes := classes_of(logits, axis)) is not None:
+        target, ignore_index = to_positions("target", given, classes, ignore_index)
+        target = checks.array("target", target, logits)
+    others = {"target": target}
     if not (where is weight is sample_weight is None):
         others |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
     others |= checks.positive("temperature", temperature, logits)
     others |= label_options(has_labels, ignore_index, label_smoothing)
-    axis = -1 if axis is None else checks.one_axis(axis, logits)
     return CROSS_ENTROPY[has_labels][check_reduction(reduction)], logits, others, axis
 
 

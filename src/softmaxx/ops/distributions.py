@@ -11,7 +11,7 @@ from softmaxx.cpu.calls import Kernel
 from softmaxx.frameworks import Axis, Op, Result
 from softmaxx.frameworks.dispatch import framework_of, unlabelled
 from softmaxx.frameworks.formulas import Rows
-from softmaxx.frameworks.shapes import FLOATS
+from softmaxx.frameworks.shapes import FLOATS, resolve_axes
 from softmaxx.ops import checks
 
 
@@ -33,14 +33,14 @@ def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bo
     p = checks.array("p", p)
     if atol is not None and not (isinstance(atol, numbers.Real) and float(atol) >= 0):
         raise ValueError(f"atol is {atol!r}; pass a number that is 0 or more")
-    deviations = framework_of(type(p)).apply(_DEVIATION, p, {}, checks.axis(axis, p), None, None, False)
+    axis = checks.axis(axis, p)
+    deviations = framework_of(type(p)).apply(_DEVIATION, p, {}, axis, None, None, False)
     deviations = np.asarray(checks.host_array("p", deviations))
     if atol is None:
         values = unlabelled("p", p)
         dtype = framework_of(type(values)).dtype_name(values.dtype)
-        atol = _rounding_allowance(
-            dtype if dtype in FLOATS else "float64", math.prod(p.shape) // max(deviations.size, 1)
-        )
+        length = math.prod(p.shape[i] for i in resolve_axes(axis, p.shape))
+        atol = _rounding_allowance(dtype if dtype in FLOATS else "float64", length)
     worst = float(deviations.max(initial=0))
     return worst <= atol and worst < math.inf
 

@@ -111,10 +111,10 @@ def kl_from_logits_and_grad(
     p_logits: Any, q_logits: Any, axis: Axis = -1, *, temperature: Any = 1.0, where: Any = None, grad_scale: Any = 1.0
 ) -> tuple[Any, Any, Any]:
     """Each row's divergence, then its gradients with respect to `p_logits` and `q_logits`, times `grad_scale`."""
-    q_logits = framework_of(type(p_logits)).beside(p_logits, "q_logits", q_logits)
     options = scaled(_options(p_logits, temperature, where=where), grad_scale)
     by_p, by_q = _DIVERGENCES["p_logits"]["none"].grad_and_value, _DIVERGENCES["q_logits"]["none"].grad
     grad_p, divergence = _run(by_p, p_logits, {"q_logits": q_logits} | options, axis)
+    q_logits = framework_of(type(p_logits)).beside(p_logits, "q_logits", q_logits)  # only now: it drops extra labels
     return divergence, grad_p, _run(by_q, q_logits, {"p_logits": p_logits} | options, axis)
 
 

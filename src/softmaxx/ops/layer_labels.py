@@ -26,19 +26,26 @@ class LayerLabels(NamedTuple):
         (_, x), (name, matrix), *_ = self.inputs.items()
         if self.vectors is None:
             return x, self.matrix.values
-        return self.vectors.values, self.vectors.line_up(name, matrix, [None, x.ndim - 1] if x.ndim else [None, None])
+        axes = [None, x.ndim - 1] if x.ndim else [None, None]
+        return self.vectors.values, self.vectors.line_up(name, matrix, axes, exact=axes)
+
+    def classes(self) -> Any:
+        """The labels of the matrix's rows, if it has any."""
+        return self.matrix.indexes[self.class_axis] if self.matrix and self.matrix.indexes else None
 
     def by_class(self, name: str, value: Any) -> Any:
-        return value if self.matrix is None else self.matrix.line_up(name, value, [self.class_axis])
+        axes = [self.class_axis]
+        return value if self.matrix is None else self.matrix.line_up(name, value, axes, exact=axes)
 
     def by_row(self, name: str, value: Any, is_by_class: bool = False) -> Any:
         """With `is_by_class`, its last axis has an entry for each row of the matrix."""
         if self.vectors is None:
-            return value
+            axes = [*[None] * (np.ndim(value) - 1), self.class_axis]
+            return self.matrix.line_up(name, value, axes, exact=axes) if is_by_class else value
         batch = self.vectors.values.shape[:-1]
         if is_by_class and self.matrix is not None:
             blank = np.broadcast_to(0, (*batch, self.matrix.values.shape[self.class_axis]))
-            return labels_of(name, self.on_rows(blank, True)).line_up(name, value, range(blank.ndim))
+            return labels_of(name, self.on_rows(blank, True)).line_up(name, value, range(blank.ndim), [len(batch)])
         return self.vectors.line_up(name, value, [*range(len(batch)), *[None] * (np.ndim(value) - len(batch))])
 
     def on_rows(self, result: Any, is_by_class: bool) -> Any:
@@ -56,9 +63,31 @@ class LayerLabels(NamedTuple):
         if self.matrix is not None and hasattr(of_matrix, "ndim"):
             features = _axis(self.vectors, -1) if self.vectors else _axis(self.matrix, 1)
             of_matrix = _like(matrix, name, self.matrix.relabelled(of_matrix, [self.class_axis, None], *features))
-            if of_bias is not None and labels_of(*rest[0]):
-                of_bias = _like(rest[0][1], rest[0][0], self.matrix.relabelled(of_bias, [self.class_axis]))
+            of_bias = of_bias if of_bias is None else self.on_classes(*rest[0], of_bias)
+        elif self.matrix is not None:
+            self._check_order_of_sparse()
         return of_vectors, of_matrix, of_bias
+
+    def on_classes(self, name: str, given: Any, gradient: Any) -> Any:
+        """The gradient of an input with an entry for each row of the matrix, with any labels that the input has."""
+        if self.matrix is None or not gradient.ndim or labels_of(name, given) is None:
+            return gradient
+        return _like(given, name, self.matrix.relabelled(gradient, [self.class_axis]))
+
+    def _check_order_of_sparse(self) -> None:
+        """A SparseRows has no labels to say in what order it holds its input's entries."""
+        (x_name, _), (name, _), *rest = self.inputs.items()
+        features = self.vectors and self.vectors.indexes[-1]
+        if self.class_axis or _differ(features, self.matrix.indexes[1]):
+            mend = f"give it a row for each class, and columns in the order of {x_name}'s"
+            raise ValueError(f"the gradient of {name} is sparse and has no labels; {mend}")
+        if rest and (bias := labels_of(*rest[0])) and _differ(bias.indexes[0], self.classes()):
+            mend = f"put it in the order of {name}'s rows"
+            raise ValueError(f"the gradient of {rest[0][0]} is sparse and has no labels; {mend}")
+
+
+def _differ(index: Any, other: Any) -> bool:
+    return index is not None and other is not None and not index.equals(other)
 
 
 def _axis(labelled: Any, axis: int) -> tuple[Any, Any]:

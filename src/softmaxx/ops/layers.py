@@ -7,7 +7,8 @@ import numpy as np
 
 from softmaxx.cpu.sparse import SparseRows
 from softmaxx.frameworks import shapes
-from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.class_labels import to_positions
+from softmaxx.frameworks.dispatch import framework_of, unlabelled
 from softmaxx.ops.layer_labels import LayerLabels
 
 
@@ -74,9 +75,26 @@ class Layer(NamedTuple):
         """The same for one with an entry for each row of the matrix."""
         return value if self.labels is None else self.labels.by_class(name, value)
 
-    def ids(self, name: str, value: Any, classes: int, ignored: int | None = None) -> Any:
+    def on_classes(self, name: str, given: Any, gradient: Any) -> Any:
+        """The gradient of such an input, with its labels."""
+        return gradient if self.labels is None else self.labels.on_classes(name, given, gradient)
+
+    def positions(self, name: str, value: Any, classes: int, ignored: Any) -> tuple[Any, Any]:
+        """As `to_positions`. Only a matrix with a row for each class labels them; a tree's has one for each node."""
+        if self.labels is None or classes != len(self.matrix):
+            return value, ignored
+        return to_positions(name, value, self.labels.classes(), ignored)
+
+    def ids(self, name: str, value: Any, classes: int) -> Any:
+        """A list of classes for each row, or one that all rows share."""
+        if self.labels is not None:
+            value, _ = self.positions(name, value, classes, None)
+            value = unlabelled(name, value) if np.ndim(value) == 1 else self.by_row(name, value)
+        return self._checked_ids(name, value, classes, None)
+
+    def _checked_ids(self, name: str, value: Any, classes: int, ignored: int | None) -> Any:
         """As int64. They are checked if they can be looked at."""
-        ids = self.framework.as_operand(self.vectors, name, self.by_row(name, value))
+        ids = self.framework.as_operand(self.vectors, name, value)
         values, dtype = self.framework.peek(ids), self.framework.dtype_name(ids.dtype)
         if values is not None:
             shapes.check_ids(name, np.asarray(values), classes, ignored)
@@ -84,10 +102,13 @@ class Layer(NamedTuple):
             raise TypeError(f"{name} has dtype {dtype}; pass integers")
         return self.framework.cast(ids, "int64")
 
-    def targets(self, target: Any, ignored: int, classes: int | None = None) -> Any:
+    def targets(self, target: Any, ignored: int, classes: int) -> Any:
+        return self.targets_by_position(*self.positions("target", target, classes, ignored), classes)
+
+    def targets_by_position(self, target: Any, ignored: int, classes: int) -> Any:
         if not -(2**53) < ignored < 2**53:
             raise ValueError(f"ignore_index is {ignored}; pass one below 2**53 in magnitude")
-        return self.flattened("target", self.ids("target", target, classes or self.classes(), ignored))
+        return self.flattened("target", self._checked_ids("target", self.by_row("target", target), classes, ignored))
 
     def flattened(self, name: str, value: Any, *own_shape: int) -> Any:
         """An input with one entry, or one array of `own_shape`, for each vector."""

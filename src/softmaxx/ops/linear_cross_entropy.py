@@ -165,10 +165,15 @@ def _arguments(
     layer: Layer, target: Any, temperature: Any, weight: Any, ignore_index: Any, label_smoothing: Any, reduction: Any
 ) -> tuple[list[Any], dict[str, Any]]:
     framework, classes = layer.framework, layer.classes()
-    target = checks.array("target", target, layer.vectors)
+    given, target = target, checks.array("target", target, layer.vectors)
     has_labels = target.ndim != len(layer.batch_shape) + 1
+    if has_labels and layer.labels is not None:
+        target, ignore_index = layer.positions("target", given, classes, ignore_index)
     options = label_options(has_labels, ignore_index, label_smoothing) | {"reduction": check_reduction(reduction)}
-    target = layer.targets(target, ignore_index) if has_labels else layer.flattened("target", target, classes)
+    if has_labels:
+        target = layer.targets_by_position(target, ignore_index, classes)
+    else:
+        target = layer.flattened("target", target, classes)
     temperature = checks.positive("temperature", layer.by_row("temperature", temperature), layer.vectors).get(
         "temperature"
     )

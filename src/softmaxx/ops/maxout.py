@@ -6,7 +6,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index
 
 from softmaxx.cpu.calls import Kernel
-from softmaxx.frameworks import Op, Result, Role
+from softmaxx.frameworks import Op, Result, Role, Shape
 from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
@@ -55,7 +55,8 @@ def maxout_grad(x: Any, grad_output: Any, pieces: int, axis: int = -1, *, out: A
         gradient = labelled.relabelled(maxout_grad(labelled.values, upstream, pieces, axis), range(x.ndim))
     else:
         (runs, axis), others = _runs(x, pieces, axis), {"grad_output": grad_output}
-        gradient = framework_of(type(x)).apply(_MAXOUT_GRAD, runs, others, axis + 1, None, None, False).reshape(x.shape)
+        gradient = framework_of(type(x)).apply(_MAXOUT_GRAD, runs, others, axis + 1, None, None, False)
+        gradient = _reshape(gradient, x.shape)
     return gradient if out is None else copied(gradient, None, out)
 
 
@@ -65,6 +66,14 @@ def _runs(x: Any, pieces: Any, axis: int) -> tuple[Any, int]:
     if not -x.ndim <= axis < x.ndim:
         normalize_axis_index(axis, x.ndim)
     shape, axis = tuple(x.shape), axis % x.ndim
+    if shape[axis] != shape[axis]:  # NaN, which is how Dask marks it
+        raise ValueError(f"x has chunks of unknown size along axis {axis}; call compute_chunk_sizes() first")
     if pieces < 1 or shape[axis] % pieces:
         raise ValueError(f"pieces is {pieces}; pass a number that divides the length of axis {axis}, {shape[axis]}")
-    return x.reshape(*shape[:axis], shape[axis] // pieces, pieces, *shape[axis + 1 :]), axis
+    return _reshape(x, (*shape[:axis], shape[axis] // pieces, pieces, *shape[axis + 1 :])), axis
+
+
+def _reshape(x: Any, shape: Shape) -> Any:
+    """A Dask array's method fails where the length of another axis is unknown."""
+    reshape = getattr(framework_of(type(x)), "reshape", None)
+    return reshape(x, shape) if reshape else x.reshape(shape)

@@ -3,8 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
+from numpy import ndarray
+
 from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Result, Role
+from softmaxx.frameworks.class_labels import classes_of, to_positions
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.ops import checks
@@ -79,10 +82,12 @@ def token_stats(logits: Any, target: Any = None, *, top_k: int | None = 0, tempe
         temperature: Finite and above 0. A scalar, or one per row.
     """
     logits, top_k = checks.vocabulary(logits), 0 if top_k is None else checks.integer("top_k", top_k)
-    if not 0 <= top_k <= logits.shape[-1]:
+    if top_k < 0 or top_k > logits.shape[-1]:
         raise ValueError(f"top_k is {top_k}; pass a count from 0 to the {logits.shape[-1]} entries of a row")
     framework, others = framework_of(type(logits)), checks.positive("temperature", temperature, logits)
     if target is not None:
+        if type(logits) is not ndarray:
+            target, _ = to_positions("target", target, classes_of(logits, -1))
         others |= {"target": checks.array("target", target, logits), "ignore_index": float(IGNORED)}
     if top_k:
         others |= {"ranks": framework.positions(logits, top_k), "top_k": float(top_k)}
