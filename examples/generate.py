@@ -1,6 +1,7 @@
 """Generates text with distilgpt2, by transformers' own top-p sampling and by softmaxx's, and times both."""
 
 import argparse
+import functools
 import time
 
 import torch
@@ -11,11 +12,6 @@ import softmaxx as smx
 
 MODEL = "distilbert/distilgpt2"
 TOKENS = 40
-WAYS = {
-    "transformers": {"do_sample": True, "top_k": 0, "top_p": 0.9},
-    "LogitsFilter": {"do_sample": True, "top_k": 0, "logits_processor": [smx.LogitsFilter(top_p=0.9)]},
-    "LogitsSampler": {"do_sample": False, "logits_processor": [smx.LogitsSampler(top_p=0.9)]},
-}
 
 
 def main():
@@ -26,14 +22,20 @@ def main():
         parser.error("the prompt is empty")
     logging.set_verbosity_error()
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL)
+    sampling = functools.partial(model.generate, do_sample=True, top_k=0)
+    ways = {
+        "transformers": functools.partial(sampling, top_p=0.9),
+        "LogitsFilter": functools.partial(sampling, logits_processor=[smx.LogitsFilter(top_p=0.9)]),
+        "smx.generate": functools.partial(smx.generate, model, top_p=0.9),
+    }
 
     for batch in 1, 16:
         inputs = tokenizer([prompt] * batch, return_tensors="pt")
-        for name, options in WAYS.items():
-            model.generate(**inputs, **options, max_new_tokens=2)  # loads the kernels
+        for name, generate in ways.items():
+            generate(**inputs, max_new_tokens=2)  # loads the kernels
             torch.manual_seed(0)
             start = time.perf_counter()
-            tokens = model.generate(**inputs, **options, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+            tokens = generate(**inputs, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
             print(f"batch {batch:2}  {name:14}{batch * TOKENS / (time.perf_counter() - start):5.0f} tokens a second")
     print(f"\n{tokenizer.decode(tokens[0])}")
 

@@ -211,3 +211,9 @@ def test_the_other_modules():
     torch.testing.assert_close(rbf(x), torch.exp(-0.1 * torch.cdist(x, rbf.centers) ** 2))
     torch.testing.assert_close(nn.StochasticBinary().eval()(x), x.sigmoid())
     assert set(nn.StochasticBinary()(torch.zeros(99)).tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize("gamma", [1e39, [1e39, 1e39]], ids=str)
+def test_rbf_with_a_gamma_beyond_float32(gamma):
+    result = activations.rbf(np.float32([[0.0]]), np.float32([[0.0], [1e-20]]), gamma)
+    np.testing.assert_allclose(result, [[1, np.exp(-0.1)]], 1e-6)

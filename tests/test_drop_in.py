@@ -137,7 +137,9 @@ def test_a_scalar_is_a_row_of_one(axis):
     assert smx.logsumexp(torch.tensor(1.0), axis) == smx.logsumexp(1.0, axis) == 1
 
 
-@pytest.mark.parametrize(("temperature", "expected"), [(1e-50, [0.5, 0.5, 0.0]), (1e39, [0.344253, 0.344253, 0.311493])])
+@pytest.mark.parametrize(
+    ("temperature", "expected"), [(1e-50, [0.5, 0.5, 0.0]), (1e39, [0.344253, 0.344253, 0.311493])]
+)
 def test_the_formula_takes_a_temperature_beyond_float32(temperature, expected):
     result = smx.softmax(torch.tensor([0, 0, -1e38]).as_subclass(Portable), temperature=temperature)
     assert_close(result.tolist(), expected, rtol=1e-5, atol=0)

@@ -87,10 +87,6 @@ def test_links(path):
     (link := path.with_name("link")).symlink_to(path)
     replace(link)
     assert link.is_symlink() and path.read_bytes() == b"new"
-    path.with_name("twin").hardlink_to(path)
-    with pytest.raises(ValueError, match="hard links"):
-        replace(path)
-    assert path.stat().st_nlink == 2
 
 
 def test_bad_paths(path):

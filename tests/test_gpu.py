@@ -114,6 +114,7 @@ def test_offsets_have_64_bits(gpu):
 
 def test_a_bad_label_or_temperature_gives_nan_in_its_row(gpu, monkeypatch):
     monkeypatch.setattr("softmaxx.frameworks.torch.peek", lambda tensor: None)
+    monkeypatch.setattr("softmaxx.frameworks.torch.can_assert", lambda tensor: False)
     x, labels = np.zeros((3, 4), np.float32), [2**40, 1, -1]
     losses, gradient = gpu.cross_entropy_and_grad(x, labels, reduction="none")
     assert np.isnan(losses).tolist() == np.isnan(gradient).all(1).tolist() == [True, False, True]

@@ -67,3 +67,8 @@ def test_long_rows_do_not_drift():
 
 def test_a_wider_gradient_is_not_rounded_first():
     assert_array_equal(smx.softmax_grad(np.float32([0.5, 0.5]), [1e9, 1e9 + 1]), np.float32([-0.25, 0.25]), strict=True)
+
+
+def test_gradients_near_the_end_of_the_range_do_not_overflow():
+    found = smx.softmax_grad(np.float32([0.9, 0.1]), np.float32([3e38, -3e38]))
+    np.testing.assert_allclose(found, [5.4e37, -5.4e37], 1e-6)

@@ -194,3 +194,8 @@ def test_the_module_loads_with_its_tree(tmp_path):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(*trained())
+
+
+def test_each_row_can_have_its_own_seed():
+    layer, hidden = smx.HierarchicalSoftmax([1] * 500, 2), np.ones((3, 2))
+    assert layer.sample(hidden, 4, [7, 8, 7]).tolist() == [layer.sample(hidden[0], 4, i).tolist() for i in (7, 8, 7)]

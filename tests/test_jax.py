@@ -67,7 +67,6 @@ def test_gradients_of_special_rows():
 def test_bad_labels():
     with pytest.raises(ValueError, match="target is 2"):
         smx.cross_entropy(jnp.zeros((1, 2)), jnp.array([2]))
-    assert np.isnan(jax.jit(smx.cross_entropy)(jnp.zeros((1, 2)), jnp.array([2])))
     with pytest.raises(ValueError, match="target is 4294967296"):
         smx.cross_entropy(jnp.zeros((1, 2)), [2**32])
 
@@ -84,6 +83,27 @@ def test_draws_take_a_key():
         jax.jit(lambda temperature: smx.sample(x, temperature=temperature))(0.5)
 
 
+TREE = smx.HierarchicalSoftmax(np.arange(1, 41), 4)
+TREE.weight[:] = logits((39, 4), spread=0.1)
+DRAWING = {
+    "sample": lambda x, key: smx.sample(x, top_p=0.99, num_samples=9, rng=key),
+    "stochastic_binary": act.stochastic_binary,
+    "nce_loss": lambda x, key: smx.nce_loss(x, x[:3], np.arange(30) % 3, NOISE, 5, reduction="none", rng=key),
+    "tree": lambda x, key: TREE.sample(x, 9, key),
+}
+
+
+@pytest.mark.parametrize("has_x64", [False, True])
+@pytest.mark.parametrize("draw", DRAWING.values(), ids=list(DRAWING))
+def test_a_key_draws_the_same_traced_or_not(draw, has_x64):
+    with jax.enable_x64(has_x64):
+        x, keys = jnp.asarray(logits((30, 4), spread=1)), jax.random.split(jax.random.key(0))
+        expected = draw(x, keys[1])
+        assert_allclose(jax.jit(draw)(x, keys[1]), expected, 1e-5)
+        assert_allclose(jax.jit(jax.vmap(draw, (None, 0)))(x, keys)[1], expected, 1e-5)
+        assert not np.allclose(draw(x, keys[0]), expected)
+
+
 def test_several_devices(run_python):
     printed = run_python(
         """
@@ -92,8 +112,17 @@ def test_several_devices(run_python):
         x = np.arange(24, dtype="f4").reshape(4, 6)
         for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
             mesh = jax.make_mesh((2,), ("rows",), (kind,))
-            result = jax.jit(smx.softmax)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows"))))
+            sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+            result = jax.jit(smx.softmax)(sharded)
             print(np.allclose(result, smx.softmax(x)), result.sharding.spec[0])
+            for function in (
+                lambda x: smx.sample(x, top_p=0.9, num_samples=5, return_log_prob=True, rng=1)[1],
+                lambda x: smx.token_stats(x, [0, 1, 2, 3], top_k=2).top_log_probs,
+                lambda x: smx.cross_entropy(x, [0, 1, 2, 3], weight=[1.0] * 6),
+                lambda x: smx.activations.stochastic_binary(x - 9, 1),
+            ):
+                for each in function, jax.jit(function):
+                    np.testing.assert_allclose(each(sharded), function(x), 1e-5)
         """,
         JAX_NUM_CPU_DEVICES="2",
     )

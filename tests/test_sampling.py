@@ -12,20 +12,23 @@ from reference import FLOATS, logits, widen
 import softmaxx
 
 
-def kept_by_sorting(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, margin=0.0):
+def kept_by_sorting(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, min_keep=1, margin=0.0):
     """A `margin` moves the thresholds, to allow for rounding."""
-    order = np.argsort(-widen(row), kind="stable")[: 1 if temperature == 0 else top_k or None]
+    order = np.argsort(-widen(row), kind="stable")[
+        : 1 if temperature == 0 else max(top_k, min_keep) if top_k > 0 else None
+    ]
     order = order[widen(row)[order] > -inf]
     p = reference.softmax(row[order], 0, temperature or 1.0)
     count = len(p) if top_p == 1 else 1 + (np.cumsum(p) < top_p * (1 + margin)).sum()
     kept = np.zeros(len(row), bool)
     kept[order[:count][p[:count] >= min_p * (1 - margin) * p[0]]] = True
+    kept[order[:min_keep]] = True
     return kept
 
 
 def assert_kept_sets(smx, x, **options):
     result = smx.filter_logits(x, **options)
-    assert result.dtype == x.dtype
+    assert result.dtype == (np.float32 if x.itemsize == 2 else x.dtype)
     margin = 1e-14 if x.itemsize == 8 else 1e-6
     for i, (row, is_kept) in enumerate(zip(x, widen(result) > -inf, strict=True)):
         own = {name: value[i] if np.ndim(value) else value for name, value in options.items()}
@@ -54,6 +57,7 @@ def test_kept_sets(smx, length, dtype):
         {"top_k": 999},
         {"top_p": 0.9},
         {"min_p": 0.05},
+        {"top_k": 2, "top_p": 0.01, "min_p": 0.9, "min_keep": 5},
         {"temperature": 0.7, "top_k": 500, "top_p": 0.95, "min_p": 0.001},
     ]:
         assert_kept_sets(smx, x, **options)
@@ -65,9 +69,10 @@ def test_kept_sets_with_options_for_each_row(seed, length, order):
     x = np.asarray(np.round(logits((6, length), seed=seed), rng.integers(3)), order=order)
     options = {
         "temperature": rng.choice([0, 0.3, 1, 5], 6),
-        "top_k": rng.choice([0, 1, 7, length - 1, 10**9], 6),
+        "top_k": rng.choice([-1, 0, 1, 7, length - 1, 10**9], 6),
         "top_p": rng.choice([0, 0.3, 0.99, 1], 6),
         "min_p": rng.choice([0, 0.2, 1], 6),
+        "min_keep": rng.choice([1, 2, 9, 10**9], 6),
     }
     assert_kept_sets(softmaxx, x, **options)
     ids = softmaxx.sample(x, **options, num_samples=20, rng=seed)
@@ -150,11 +155,21 @@ def test_the_log_probability_has_the_gradient_of_the_token_that_was_drawn():
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (log_probs, expected)))
 
 
-@pytest.mark.parametrize(("name", "bad"), [("top_k", -1), ("top_k", 1.5), ("top_p", -1.0), ("min_p", 2.0)])
-def test_a_bad_option_that_cannot_raise_spoils_its_row(name, bad):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x, value: softmaxx.sample(x, **{name: value}), fullgraph=True, backend="aot_eager")
-    assert compiled(torch.tensor([[0.0, 50.0]] * 2), torch.tensor([1, bad])).tolist() == [1, -1]
+def test_each_row_can_have_its_own_seed(smx):
+    x = np.zeros((4, 2, 1000), np.float32)
+    assert len(set(smx.sample(x[:, 0], rng=(7, 7, 7, 7)))) == 1
+    seeds = 1, (2, 3), 4, 1
+    rows = [softmaxx.sample(x[0], num_samples=3, rng=each) for each in seeds]
+    assert_array_equal(smx.sample(x, num_samples=3, rng=seeds), rows)
+    with pytest.raises(ValueError, match="rng has 3 entries"):
+        smx.sample(x, rng=(1, 2, 3))
+    with pytest.raises(TypeError, match="only `sample` takes one for each row"):
+        softmaxx.activations.stochastic_binary(x, rng=(1, 2, 3, 4))
+
+
+def test_half_types_are_not_rounded_again(smx):
+    filtered = smx.filter_logits(np.array([20, 20.125], reference.BFLOAT16), temperature=0.3)
+    assert_allclose(softmaxx.softmax(filtered)[0], 1 / (1 + np.exp(0.125 / 0.3)), 1e-5)
 
 
 def test_the_gradient_keeps_what_min_p_kept():
@@ -173,11 +188,6 @@ def test_the_ends_of_the_range():
 def test_logits_processors():
     scores = torch.tensor(logits((3, 200), spread=1))
     assert torch.equal(softmaxx.LogitsFilter(top_p=0.5)(None, scores), softmaxx.filter_logits(scores, top_p=0.5))
-    sampler = softmaxx.LogitsSampler(top_k=50, rng=0)
-    first, second = sampler(None, scores), sampler(None, scores)
-    assert first.isfinite().sum(1).tolist() == [1, 1, 1]
-    assert torch.equal(first.argmax(1), softmaxx.sample(scores, top_k=50, rng=0))
-    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize("function", [softmaxx.sample, softmaxx.filter_logits])
@@ -192,7 +202,8 @@ def test_logits_processors():
         ({"logits": [[]]}, ValueError, "empty"),
         ({"logits": 1.0}, ValueError, "needs a last axis"),
         ({"temperature": -1}, ValueError, "temperature holds -1"),
-        ({"top_k": -1}, ValueError, "top_k holds -1"),
+        ({"top_k": -2}, ValueError, "top_k holds -2"),
+        ({"min_keep": 0}, ValueError, "min_keep holds 0"),
         ({"top_k": 2.5}, ValueError, "top_k holds 2.5"),
         ({"top_k": [1, 2, 3]}, ValueError, "top_k has shape"),
         ({"top_p": [0.5, 1.5]}, ValueError, "top_p holds 1.5"),

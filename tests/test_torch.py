@@ -109,13 +109,12 @@ def test_bad_arguments(options, error, message):
         smx.softmax(**{"x": torch.zeros(2, 3)} | options)
 
 
-def test_a_bad_label_raises_or_else_gives_nan():
+def test_a_bad_label_raises():
     x, labels = tensor((2, 3)).requires_grad_(), torch.tensor([0, 3])
     with pytest.raises(ValueError, match=r"target is 3 at index \(1,\)"):
         smx.cross_entropy(x, labels)
     with FlopCounterMode(display=False), pytest.raises(ValueError, match="target is 3"):
         smx.cross_entropy(x, labels)
-    assert torch.vmap(smx.cross_entropy)(x, labels).isnan().tolist() == [False, True]
 
 
 def test_autocast():

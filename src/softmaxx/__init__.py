@@ -2,7 +2,7 @@
 
 from softmaxx import activations
 from softmaxx.cpu.sparse import SparseRows
-from softmaxx.generation import LogitsFilter, LogitsSampler
+from softmaxx.generation import LogitsFilter, generate
 from softmaxx.ops.calibration import fit_temperature
 from softmaxx.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.distributions import is_distribution
@@ -40,7 +40,6 @@ __all__ = [
     "HierarchicalSoftmax",
     "LayerGradients",
     "LogitsFilter",
-    "LogitsSampler",
     "NoiseDistribution",
     "SparseRows",
     "TokenStats",
@@ -53,6 +52,7 @@ __all__ = [
     "entropy_from_logits_and_grad",
     "filter_logits",
     "fit_temperature",
+    "generate",
     "get_num_threads",
     "is_distribution",
     "kl_from_logits",

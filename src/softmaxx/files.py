@@ -14,8 +14,6 @@ def _check_replaceable(path: Path) -> None:
     if not path.is_file():
         raise ValueError(f"{path} is no ordinary file; pass another path")
     os.close(os.open(path, os.O_WRONLY))  # a rename would replace even a read-only file
-    if path.stat().st_nlink > 1:
-        raise ValueError(f"{path} has other hard links, which would keep the old data; pass another path")
 
 
 def _copy_access(path: Path, draft: Path) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_BITS = 53
+BITS = 53
 _STEP, _ROUNDS = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
@@ -16,7 +16,16 @@ def _scrambled(words: Any) -> Any:
     return words ^ _shifted(words, 31)
 
 
+def bits(key: Any, places: Any) -> Any:
+    """BITS random bits for each place, given a key of as many."""
+    return _shifted(_scrambled(_scrambled(key) + places * _STEP), 64 - BITS)
+
+
+def below(count: int, random_bits: Any) -> Any:
+    """floor(count * random_bits / 2**BITS) for a count under 2**31, in two halves that do not overflow."""
+    return (random_bits >> 22) * count + ((random_bits & (1 << 22) - 1) * count >> 22) >> BITS - 22
+
+
 def uniforms(seed: Any, places: Any, int64: Any, float64: Any) -> Any:
     """A float64 from 0 up to 1 for each place, given a seed in that range."""
-    words = _scrambled(_scrambled((seed * 2.0**_BITS).to(int64)) + places * _STEP)
-    return _shifted(words, 64 - _BITS).to(float64) * 2.0**-_BITS
+    return bits((seed * 2.0**BITS).to(int64), places).to(float64) * 2.0**-BITS

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+NOTHING_TO_DRAW = "at index {index}, a row of logits holds NaN or is all -inf or dropped, so there is nothing to draw"
+
 
 def raise_unless(is_valid: np.ndarray, values: np.ndarray, message: str, origin: int | np.ndarray = 0) -> None:
     """`message` may show the first invalid entry's {value} and {index}. `origin` is the index of a chunk's start."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.frameworks.assertions import NOTHING_TO_DRAW
 from softmaxx.frameworks.dispatch import framework_of
 
 IGNORED = -100
@@ -38,6 +39,8 @@ def to_positions(name: str, target: Any, classes: Any, ignored: Any = IGNORED) -
 
 def to_ids(positions: Any, classes: Any) -> Any:
     """What `to_positions` reads back as these classes: their labels if those are numbers, and else the positions."""
+    if (framework := framework_of(type(positions))).is_deferred(positions):  # later, -1 could be a class's label
+        positions = framework.xp.where(framework.asserted(positions >= 0, positions, NOTHING_TO_DRAW), positions, -1)
     if _are_positions(classes) or _kind(classes) not in _NUMBERS:
         return positions
     labels = np.array(classes.tolist()) if np.asarray(classes).dtype == object else np.array(classes)

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 
 from softmaxx.frameworks import Axis, InParts, Op, Result, Role, Shape, calls, layouts, numpy, numpy_groups, shapes
+from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.formulas import Rows
 from softmaxx.frameworks.numpy import dtype_name as dtype_name
 from softmaxx.frameworks.numpy import positions as positions
@@ -262,6 +263,28 @@ def add_rows(matrix: Any, gradient: Any, factor: float) -> None:
 
 def peek(array: Any) -> None:
     """Looking would compute it."""
+
+
+def is_deferred(array: Any) -> bool:
+    return True
+
+
+def can_assert(array: Any) -> bool:
+    return True
+
+
+def asserted(is_valid: Any, values: Any, message: str, is_required: bool = False) -> Any:
+    def check(is_valid: np.ndarray, values: np.ndarray, block_id: Shape) -> np.ndarray:
+        starts = [sum(sizes[:block]) for sizes, block in zip(chunks, block_id, strict=True)]
+        raise_unless(np.ma.filled(is_valid, False), values, message, np.nan_to_num(starts))
+        return is_valid
+
+    chunks = is_valid.chunks
+    return da.map_blocks(check, is_valid, values, meta=_blank(is_valid.ndim, bool))
+
+
+def cast(array: Any, dtype: str) -> Any:
+    return array.astype(dtype)
 
 
 def to_numpy(array: Any) -> Any:

@@ -5,6 +5,7 @@ Each module has the array namespace `xp` and the public functions of numpy.py.
 
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from softmaxx.interrupts import deferred_interrupt
@@ -53,6 +54,12 @@ def unlabelled(name: str, x: Any) -> Any:
     """The values of an array that has labels, and anything else as it is."""
     labelled = labels_of(name, x)
     return x if labelled is None else labelled.values
+
+
+def on_values(function: Callable[[Any], Any], x: Any) -> Any:
+    """function(x) for a function that keeps the shape. It sees no labels, and the result gets x's."""
+    framework = framework_of(type(x))
+    return framework.with_values(x, function(framework.entries(x))) if hasattr(framework, "entries") else function(x)
 
 
 def untraced(function: Any) -> Any:

@@ -71,11 +71,14 @@ class Tools(Protocol):
     def take_rows(self, matrix: Any, ids: Any) -> Any:
         """matrix[ids], whose gradient is sparse if the call asked for that."""
 
-    def uniforms(self, seed: Any, shape: Shape) -> Any:
-        """As `Rows.uniforms`."""
+    def positions(self, count: int) -> Any:
+        """The integers up to `count`."""
 
-    def as_ids(self, numbers: Any) -> Any:
-        """Rounded toward 0."""
+    def uniforms(self, seed: Any, places: Any, stride: int = 1, offsets: Any = 0) -> Any:
+        """The kernels' random numbers from 0 up to 1, for the places `places * stride + offsets`."""
+
+    def integers(self, seed: Any, places: Any, count: int) -> Any:
+        """The same numbers times `count`, rounded down."""
 
     def by_tiles(self, function: Callable[[Any], Any], rows: int, tile_rows: int) -> Any:
         """A function's results for each tile, an index of some rows, joined. Autograd keeps none of its temporaries."""

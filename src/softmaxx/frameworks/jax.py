@@ -10,6 +10,8 @@ import numpy as np
 from softmaxx.frameworks import Axis, Op, Shape, jax_primitive, layouts, numpy, numpy_groups, shapes
 from softmaxx.frameworks import jax_gradients as jax_gradients  # it registers itself
 from softmaxx.frameworks.formulas import Rows
+from softmaxx.frameworks.jax_assertions import asserted as asserted
+from softmaxx.frameworks.jax_assertions import can_assert as can_assert
 from softmaxx.frameworks.jax_calls import Call, put_beside
 from softmaxx.frameworks.jax_calls import cast as cast
 from softmaxx.frameworks.jax_calls import default_float as default_float
@@ -73,6 +75,10 @@ def uniforms(x: Any, shape: Shape, rng: Any) -> Any:
         return jax.lax.bitcast_convert_type(words, np.float64).reshape(shape)
 
 
+def is_deferred(array: Any) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
 def to_numpy(array: Any) -> Any:
     return None if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
@@ -100,6 +106,8 @@ def apply_to_groups(op: Op, x: Any, segment_ids: Any) -> Any:
     numpy_groups.check_ids(shapes.Input("segment_ids", segment_ids.shape, segment_ids.dtype.name), x.shape)
     if known is not None and known.min(initial=0) < 0:
         raise ValueError(f"segment_ids holds {known.min()}; ids must be 0 or more")
+    if known is None:
+        segment_ids = jnp.where(asserted(segment_ids >= 0, segment_ids, numpy_groups.NEGATIVE_ID), segment_ids, 0)
     if op.results[0].extent == "entries":  # any numbering will do, so take one whose size is known
         ranks = jnp.searchsorted(jnp.sort(segment_ids), segment_ids) if known is None else np.unique_inverse(known)[1]
         groups = _Groups(ranks, len(x))

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softmaxx.frameworks import Shape, calls, shapes
+from softmaxx.cpu import splitmix
+from softmaxx.frameworks import calls, shapes
 from softmaxx.frameworks.formulas import Rows
 
 
@@ -31,9 +32,22 @@ def put_beside(x: Any, values: Any) -> Any:
     return jax.device_put(values, next(iter(x.devices())) if x.committed else None)
 
 
-def seeded_uniforms(seed: Any, shape: Shape) -> Any:
-    words = jax.lax.bitcast_convert_type(seed, np.uint32).ravel()
-    return jax.random.uniform(jax.random.fold_in(jax.random.key(words[0]), words[-1]), shape)
+def _random_bits(seed: Any, places: Any, stride: int = 1, offsets: Any = 0) -> Any:
+    key = (seed * 2.0**splitmix.BITS).astype(np.int64)
+    return splitmix.bits(key, places.astype(np.int64) * stride + offsets)
+
+
+def seeded_uniforms(seed: Any, places: Any, stride: int = 1, offsets: Any = 0) -> Any:
+    """The kernels' numbers, which need 64-bit integers whatever JAX's default."""
+    dtype = default_float()
+    with jax.enable_x64(True):
+        numbers = _random_bits(seed, places, stride, offsets).astype(dtype) * 2.0**-splitmix.BITS
+    return jnp.minimum(numbers, 1 - np.finfo(dtype).epsneg)  # float32 could round up to 1
+
+
+def seeded_integers(seed: Any, places: Any, count: int) -> Any:
+    with jax.enable_x64(True):
+        return splitmix.below(count, _random_bits(seed, places)).astype(places.dtype)
 
 
 class JaxRows(Rows):
@@ -44,6 +58,8 @@ class JaxRows(Rows):
         return cast(values, "float64")
 
     def search(self, rising: Any, targets: Any) -> Any:
+        if not jax.typeof(rising).sharding.mesh.empty:  # a binary search has no rule for explicit shardings
+            return jnp.sum(rising[..., None, :] <= targets.astype(rising.dtype)[..., None], -1)
         search = jnp.vectorize(lambda row, own: jnp.searchsorted(row, own, "right"), signature="(n),(k)->(k)")
         return search(rising, targets.astype(rising.dtype))
 
@@ -51,7 +67,7 @@ class JaxRows(Rows):
         return jax.lax.stop_gradient(values)
 
     def uniforms(self, seed: Any, like: Any) -> Any:
-        return seeded_uniforms(seed, like.shape)
+        return seeded_uniforms(seed, jnp.arange(like.size).reshape(like.shape))
 
 
 class Call(calls.Call):
@@ -65,4 +81,4 @@ class Call(calls.Call):
         return cast(array, dtype)
 
     def rows(self, geometry: shapes.Geometry) -> Rows:
-        return JaxRows(jnp, geometry.axes, float(jnp.finfo(geometry.dtype).max))
+        return JaxRows(jnp, geometry.axes, float(jnp.finfo(geometry.loss_dtype).max))

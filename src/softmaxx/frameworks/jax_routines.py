@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from softmaxx.frameworks import Routine, numpy_routines, shapes
-from softmaxx.frameworks.jax_calls import cast, default_float, peek, put_beside, seeded_uniforms
+from softmaxx.frameworks.jax_calls import cast, default_float, peek, put_beside, seeded_integers, seeded_uniforms
 
 
 def factors(*arrays: Any) -> tuple[list[Any], str]:
@@ -26,13 +26,11 @@ class JaxTools:
     """See formulas.Tools."""
 
     xp = jnp
-    constant, uniforms = staticmethod(jnp.asarray), staticmethod(seeded_uniforms)
+    constant, positions = staticmethod(jnp.asarray), staticmethod(jnp.arange)
+    uniforms, integers = staticmethod(seeded_uniforms), staticmethod(seeded_integers)
 
     def take_rows(self, matrix: Any, ids: Any) -> Any:
         return matrix[ids]
-
-    def as_ids(self, numbers: Any) -> Any:
-        return cast(numbers, "int64")
 
     def by_tiles(self, function: Callable[[Any], Any], rows: int, tile_rows: int) -> Any:
         """A loop that XLA sees as one, or it would be free to hold all the tiles at once."""

@@ -182,6 +182,11 @@ def peek(array: Any) -> Any:
     return framework_of(type(values := unlabelled("an argument", array))).peek(values)
 
 
+def is_deferred(array: Any) -> bool:
+    values = framework_of(type(array)).entries(array)
+    return framework_of(type(values)).is_deferred(values)
+
+
 def to_numpy(array: Any) -> Any:
     return framework_of(type(values := unlabelled("an argument", array))).to_numpy(values)
 

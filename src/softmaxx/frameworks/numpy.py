@@ -96,6 +96,11 @@ def peek(array: Any) -> Any:
     return array
 
 
+def is_deferred(array: Any) -> bool:
+    """Whether it is traced or lazy, so that its values can be checked only by `asserted`."""
+    return False
+
+
 def can_assert(array: Any) -> bool:
     """Whether `asserted` costs no wait for a device."""
     return True

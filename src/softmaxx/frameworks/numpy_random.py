@@ -16,6 +16,8 @@ def _unseeded(process: int) -> "np.random.Generator":
 def generator(rng: Any) -> "np.random.Generator":
     if rng is None:
         return _unseeded(os.getpid())
+    if isinstance(rng, list | tuple):  # NumPy would take it for one long seed
+        raise TypeError(f"rng is a {type(rng).__name__}, but only `sample` takes one for each row; pass just one")
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:

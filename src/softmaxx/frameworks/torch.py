@@ -11,7 +11,7 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from softmaxx.cpu import threads
+from softmaxx.cpu import splitmix, threads
 from softmaxx.frameworks import (
     Axis,
     Op,
@@ -117,7 +117,8 @@ def _native_type(array: np.ndarray) -> str:
 
 def as_operand(x: Tensor, name: str, value: Any) -> Tensor:
     """An input of a Routine. A NumPy matrix is shared if it can be, as a call may touch only a few of its rows."""
-    is_shareable = type(value) is np.ndarray and value.ndim == 2 and value.flags.carray and value.dtype in _SHARED_TYPES
+    is_matrix = type(value) is np.ndarray and value.ndim == 2 and not is_dynamo_compiling()
+    is_shareable = is_matrix and value.flags.carray and value.dtype in _SHARED_TYPES
     tensor = beside(x, name, torch.from_numpy(value) if is_shareable and x.is_cpu else value)
     tensor = (
         tensor
@@ -200,14 +201,20 @@ def apply_to_groups(op: Op, x: Tensor, segment_ids: Any) -> Tensor:
 
 
 def uniforms(x: Tensor, shape: Shape, rng: Any) -> Tensor:
-    """Random float64 numbers from 0 up to 1, to go with x."""
+    """Random numbers from 0 up to 1, to go with x. Without float64, a lone one is a seed, given as its 53 bits."""
+    has_float64 = torch_calls.type_on(x.device, torch.float64) is torch.float64
     if rng is not None and not isinstance(rng, torch.Generator):
         drawn = torch.from_numpy(numpy.uniforms(x, shape, rng))
     elif rng is None:
-        drawn = torch.rand(shape, dtype=torch.float64, device=x.device)
-    else:
+        drawn = torch.rand(shape, dtype=torch.float64, device=x.device if has_float64 else "cpu")
+    elif torch_calls.type_on(rng.device, torch.float64) is torch.float64:
         drawn = torch.rand(shape, dtype=torch.float64, device=rng.device, generator=rng)
-    return drawn if x.is_cpu and drawn.is_cpu else drawn.to(x.device, non_blocking=drawn.is_cpu)
+    else:
+        drawn = torch.randint(2**splitmix.BITS, shape, device=rng.device, generator=rng)
+    if has_float64:
+        return drawn if x.is_cpu and drawn.is_cpu else to_device(drawn, x.device)
+    bits = to_device((drawn * 2.0**splitmix.BITS).long() if drawn.is_floating_point() else drawn, x.device)
+    return torch_calls.as_uniforms(bits) if shape else bits
 
 
 def positions(x: Tensor, count: int) -> Tensor:
@@ -221,6 +228,10 @@ def peek(tensor: Tensor) -> Any:
     if is_watched():
         return None if torch.jit.is_tracing() else as_numpy(tensor)
     return as_numpy(tensor) if tensor.ndim else tensor.item()
+
+
+def is_deferred(tensor: Tensor) -> bool:
+    return is_watched() and peek(tensor) is None
 
 
 def to_numpy(tensor: Tensor) -> Any:

@@ -18,14 +18,14 @@ def asserted(is_valid: Tensor, values: Tensor, message: str, is_required: bool =
     """See numpy.asserted."""
     is_wrapper = hasattr(is_valid, "__tensor_flatten__")  # a DTensor, say, which has no rule for our operator
     if is_exporting():  # such a graph must run without our operators
-        torch._assert_async(is_valid.all(), message.format(value="invalid", index="unknown"))
+        torch._assert_async(is_valid.all(), message.format(value="invalid", index="?"))
     elif torch.jit.is_tracing() or (is_wrapper and torch.compiler.is_compiling()):
         if is_required:
             raise ValueError("check_finite cannot run in a TorchScript trace or on a compiled subclass; leave it out")
     elif not is_wrapper:
         return _assert(is_valid, values.detach(), message)
     elif not is_valid.all():
-        raise ValueError(message.format(value="invalid", index="unknown"))
+        raise ValueError(message.format(value="invalid", index="?"))
     return is_valid
 
 

@@ -1,8 +1,5 @@
 """A call on tensors, and the portable way to run it: its op's formula, on the tensors' own device."""
 
-import math
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
@@ -56,11 +53,15 @@ def outline(name: str, value: Tensor | float) -> shapes.Input:
     return shapes.Input(name, (), "float64")
 
 
-def seeded_uniforms(seed: Tensor, shape: Sequence[int]) -> Tensor:
-    """The kernels' numbers. A generator would need the seed on the host."""
-    places = torch.arange(math.prod(shape), device=seed.device).reshape(shape)
-    places = places + (seed < 0).long()  # adds 0, and keeps Inductor from folding the hash into an index expression
-    return splitmix.uniforms(seed, places, torch.int64, torch.float64)
+def random_bits(seed: Tensor, places: Tensor) -> Tensor:
+    """The kernels' numbers. A generator would need the seed on the host. See `uniforms` in torch.py for its type."""
+    key = (seed * 2.0**splitmix.BITS).long() if seed.is_floating_point() else seed
+    return splitmix.bits(key, places + (key < 0))  # adds 0, so that Inductor does not take the hash for an index
+
+
+def as_uniforms(bits: Tensor) -> Tensor:
+    numbers = cast(bits, "float64") * 2.0**-splitmix.BITS
+    return numbers.clamp(max=1 - torch.finfo(numbers.dtype).eps / 2)  # float32 could round up to 1
 
 
 class TensorRows(Rows):
@@ -77,7 +78,7 @@ class TensorRows(Rows):
         return values.detach()
 
     def uniforms(self, seed: Tensor, like: Tensor) -> Tensor:
-        return seeded_uniforms(seed, like.shape)
+        return as_uniforms(random_bits(seed, torch.arange(like.numel(), device=like.device).reshape(like.shape)))
 
 
 class Call(calls.Call):
@@ -91,4 +92,4 @@ class Call(calls.Call):
         return cast(array, dtype)
 
     def rows(self, geometry: shapes.Geometry) -> Rows:
-        return TensorRows(torch, geometry.axes, torch.finfo(getattr(torch, geometry.dtype)).max)
+        return TensorRows(torch, geometry.axes, torch.finfo(getattr(torch, geometry.loss_dtype)).max)

@@ -16,11 +16,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from softmaxx.cpu import threads
+from softmaxx.cpu import splitmix, threads
 from softmaxx.cpu.sparse import SparseRows
-from softmaxx.frameworks import Routine, Shape, numpy_routines, shapes, torch_cpu
+from softmaxx.frameworks import Routine, numpy_routines, shapes, torch_cpu
 from softmaxx.frameworks.torch_autograd import pull_back_eagerly
-from softmaxx.frameworks.torch_calls import dtype_name, is_exporting, is_watched, seeded_uniforms, to_device
+from softmaxx.frameworks.torch_calls import as_uniforms, dtype_name, is_exporting, is_watched, random_bits, to_device
 from softmaxx.frameworks.torch_memory import address_of, as_numpy, copy_to_tensor, is_plain, with_huge_pages
 
 linear = functional.linear
@@ -66,11 +66,14 @@ class TensorTools:
             return functional.embedding(ids, matrix, sparse=self.sparse)
         return matrix.gather(0, ids.reshape(-1), sparse_grad=self.sparse).reshape(ids.shape)
 
-    def uniforms(self, seed: Tensor, shape: Shape) -> Tensor:
-        return seeded_uniforms(seed, shape)
+    def positions(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.device)
 
-    def as_ids(self, numbers: Tensor) -> Tensor:
-        return numbers.long()
+    def uniforms(self, seed: Tensor, places: Tensor, stride: int = 1, offsets: Tensor | int = 0) -> Tensor:
+        return as_uniforms(random_bits(seed, places * stride + offsets))
+
+    def integers(self, seed: Tensor, places: Tensor, count: int) -> Tensor:
+        return splitmix.below(count, random_bits(seed, places))
 
     def by_tiles(self, function: Callable[[slice], Tensor], rows: int, tile_rows: int) -> Tensor:
         tiles = [slice(i * tile_rows, (i + 1) * tile_rows) for i in range(max(1, -(-rows // tile_rows)))]
@@ -92,6 +95,8 @@ def perform(routine: Routine, inputs: Sequence[Any], sparse: bool = False, **set
     if is_watched() or not all(fits(each) for each in inputs if isinstance(each, Tensor)):
         return _by_formula(routine, sparse, settings, *inputs)
     needs = [torch.is_grad_enabled() and isinstance(each, Tensor) and each.requires_grad for each in inputs]
+    if not routine.differentiable:  # its result is integers
+        return _forward(routine, needs, settings, inputs)[0]
     if any(needs[routine.differentiable :]):
         return _by_formula(routine, sparse, settings, *inputs)
     if any(needs):

@@ -53,7 +53,7 @@ def index_along(array: Any, axis: int) -> Any:
 
 def entries(array: Any) -> Any:
     """Of any type, text included."""
-    return array.values if array.chunks is None else array.data
+    return array.data if hasattr(array.data, "ndim") else array.values
 
 
 def with_values(array: Any, values: Any) -> Any:

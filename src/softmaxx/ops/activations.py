@@ -210,8 +210,18 @@ def _bounds(x: Any, low: Any, high: Any) -> dict[str, Any]:
     if type(low) is type(high) is float:
         is_crossed = low > high
     else:
-        low, high = (framework_of(type(each)).peek(each) for each in (low, high))
-        is_crossed = low is not None and high is not None and bool(np.any(np.greater(low, high)))
+        known = [framework_of(type(each)).peek(each) for each in (low, high)]
+        if known[0] is None or known[1] is None:
+            return _checked_bounds(x, low, high)
+        is_crossed = bool(np.any(np.greater(*known)))
     if is_crossed:
         raise ValueError(f"low is {low} and high is {high}; low must not be above high")
     return bounds
+
+
+def _checked_bounds(x: Any, low: Any, high: Any) -> dict[str, Any]:
+    """For bounds that cannot be looked at yet."""
+    framework = framework_of(type(x))
+    low, high = (each if type(each) is float else framework.beside(x, "a bound", each) for each in (low, high))
+    flags = checks.checked((low > high) * 1.0, lambda each: each == 0, "low is above high at index {index}")
+    return {"low": low + flags, "high": high}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.frameworks import Axis
-from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled
+from softmaxx.frameworks.dispatch import framework_of, labels_of, on_values, unlabelled
 from softmaxx.frameworks.numpy_inputs import real_array
 from softmaxx.frameworks.shapes import FLOATS, INTEGERS
 
@@ -103,24 +103,37 @@ def vocabulary(logits: Any) -> Any:
     return logits
 
 
-def asserted(is_valid: Any, values: Any, message: str) -> Any:
-    """`is_valid`. If it is on the CPU and not all True, ValueError, at the latest when the result is computed."""
-    framework = framework_of(type(is_valid))
-    return framework.asserted(is_valid, values, message) if framework.can_assert(is_valid) else is_valid
+def checked(value: Any, allows: Callable[[Any], Any], message: str, spoiled: float = math.nan) -> Any:
+    """For an array that cannot be looked at yet: the same, but computing it raises if an entry is not allowed.
+
+    On an accelerator, which we never wait for, such an entry becomes `spoiled` instead.
+    """
+
+    def check(values: Any) -> Any:
+        framework, is_valid = framework_of(type(values)), allows(values)
+        is_valid = framework.asserted(is_valid, values, message) if framework.can_assert(values) else is_valid
+        return framework.xp.where(is_valid, values, spoiled)
+
+    return on_values(check, value)
 
 
-def asserted_ids(name: str, ids: Any, classes: int, ignored: int | None = None) -> Any:
-    """For class ids that cannot be looked at yet: the same in int64, which raise when computed if one is out of range."""
-    framework = framework_of(type(ids))
-    dtype = framework.dtype_name(ids.dtype)
-    if dtype not in INTEGERS or not framework.can_assert(ids):
+def checked_ids(name: str, ids: Any, classes: int, ignored: int | None = None) -> Any:
+    """Class ids as they are, or if they are traced or lazy, `checked` for their range."""
+    if type(ids) is np.ndarray or not framework_of(type(ids)).is_deferred(ids):
         return ids
-    signed = framework.cast(ids, "int64")
-    is_valid = (signed >= 0) & (signed < classes)
-    if ignored is not None and (ignored >= 0 or not dtype.startswith("u")):
-        is_valid = is_valid | (signed == ignored)
+    dtype = framework_of(type(ids)).dtype_name(ids.dtype)
+    if dtype not in INTEGERS:
+        return ids
+    ids = on_values(lambda values: framework_of(type(values)).cast(values, "int64"), ids)
+    limit = 2 ** (8 * ids.dtype.itemsize - 1)  # JAX's int64 may be int32
+    can_be_ignored = ignored is not None and (0 if dtype.startswith("u") else -limit) <= ignored < limit
+
+    def allows(values: Any) -> Any:
+        is_class = (values >= 0) & (values < classes)
+        return is_class | (values == ignored) if can_be_ignored else is_class
+
     message = f"{name} is {{value}} at index {{index}}; labels run from 0 to one less than the number of classes"
-    return framework.xp.where(framework.asserted(is_valid, ids, message), signed, -2 if ignored == -1 else -1)
+    return checked(ids, allows, message, -2 if ignored == -1 else -1)
 
 
 def in_range(name: str, value: Any, x: Any, allows: Callable[[Any], Any], mend: str) -> Any:
@@ -133,7 +146,7 @@ def in_range(name: str, value: Any, x: Any, allows: Callable[[Any], Any], mend: 
     framework = framework_of(type(value))
     values = framework.peek(value)
     if values is None:
-        return framework.xp.where(asserted(allows(value), value, f"{name} holds {{value}}; {mend}"), value, math.nan)
+        return checked(value, allows, f"{name} holds {{value}}; {mend}")
     values = real_array(name, values).astype(np.float64)
     values = values if type(values) is np.ndarray else np.ma.filled(values, np.nan)
     with np.errstate(invalid="ignore"):

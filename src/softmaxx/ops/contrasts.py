@@ -45,6 +45,10 @@ class Chooser(Protocol):
     @property
     def classes(self) -> int: ...
 
+    @property
+    def possible_class(self) -> int:
+        """One that can stand in for the target of an ignored row."""
+
     def negatives(self, tools: Any, given: Any, rows: int, /) -> Any:
         """From an input of its own: [K, N], or [S] for all rows, or None. `tools` is a Host or Tools."""
 
@@ -65,7 +69,8 @@ def _formula(
     xp, framework, classes = tools.xp, framework_of(type(hidden)), choose.classes
     counts, is_bad = target != IGNORED, (target < 0) | (target >= classes)
     hidden = xp.where(counts[:, None], hidden, 0.0)
-    contrast = choose(tools, xp.clip(target, 0, classes - 1), choose.negatives(tools, extra, len(target)))
+    target = xp.where(counts, xp.clip(target, 0, classes - 1), choose.possible_class)
+    contrast = choose(tools, target, choose.negatives(tools, extra, len(target)))
 
     def products(table: Any, vectors: Any) -> Any:
         own, size = contrast.ids, math.prod(contrast.ids.shape)

@@ -119,6 +119,8 @@ def _arguments(
         others |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
     others |= checks.positive("temperature", temperature, logits)
     others |= label_options(has_labels, ignore_index, label_smoothing)
+    if has_labels and -rank <= axis < rank:
+        others["target"] = checks.checked_ids("target", target, logits.shape[axis], int(ignore_index))
     return CROSS_ENTROPY[has_labels][check_reduction(reduction)], logits, others, axis
 
 

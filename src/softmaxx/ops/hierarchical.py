@@ -1,22 +1,29 @@
 """A softmax as a product of binary decisions down a Huffman tree."""
 
 import itertools
+import math
 import os
+import zipfile
 from typing import Any, Self
 
 import numpy as np
 
 from softmaxx.cpu import matrices
+from softmaxx.cpu.threads import Crew
 from softmaxx.files import written_whole
+from softmaxx.frameworks import Routine
+from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.dispatch import framework_of
+from softmaxx.frameworks.formulas import Tools
 from softmaxx.ops import checks, contrasts
-from softmaxx.ops.activations import log_sigmoid
+from softmaxx.ops.activations import log_sigmoid, sigmoid
 from softmaxx.ops.huffman import Tree
 from softmaxx.ops.layers import Layer, LayerGradients
-from softmaxx.ops.sampling import sample
+from softmaxx.ops.sampling import draws_by_row
 from softmaxx.ops.token_stats import token_stats
 
 FORMAT_VERSION = 1
+_SCORES_NAN = "row {index[0]} of hidden scores NaN; it or weight holds NaN or an infinity"
 
 
 class TreeLayer:
@@ -30,8 +37,8 @@ class TreeLayer:
     def num_classes(self) -> int:
         return self._tree.classes
 
-    def _layer(self, hidden: Any) -> Layer:
-        layer = Layer.of(hidden=hidden, weight=self.weight)
+    def _layer(self, hidden: Any, weight: Any = None) -> Layer:
+        layer = Layer.of(hidden=hidden, weight=self.weight if weight is None else weight)
         if len(layer.matrix) != self.num_classes - 1:
             raise ValueError(
                 f"weight has {len(layer.matrix)} rows; it needs one for each of {self.num_classes - 1} nodes"
@@ -73,27 +80,61 @@ class TreeLayer:
         layer, k = self._layer(hidden), checks.integer("k", k)
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k is {k}; pass a number from 1 to {self.num_classes}")
-        found = self._walk("best", layer, k) or token_stats(self._all_logs(layer), top_k=k)[-2:]
+        found = self._best(layer, k)
+        if found is None:
+            ids, logs = token_stats(self._all_logs(layer), top_k=k)[-2:]
+            found = checks.checked(ids, lambda _: logs == logs, _SCORES_NAN, -1), logs
         return layer.restored(found[0]), layer.restored(found[1])
 
-    def sample(self, hidden: Any, num_samples: int | None = None, rng: Any = None) -> Any:
-        """A class for each row, by one walk down the tree. The options are as in `softmaxx.sample`."""
-        layer, draws = self._layer(hidden), checks.draws(num_samples)
-        found = self._walk("draws", layer, draws, rng)
-        ids = found[0] if found else sample(self._all_logs(layer), num_samples=draws, rng=rng)
-        return layer.restored(ids[:, 0] if num_samples is None else ids)
-
-    def _walk(self, job: str, layer: Layer, picks: int, rng: Any = None) -> list[Any] | None:
+    def _best(self, layer: Layer, k: int) -> tuple[Any, Any] | None:
         """None if the kernel cannot reach the arrays, or there is no node to open."""
         framework, work = layer.framework, layer.types()[1]
         vectors, matrix = framework.peek(framework.cast(layer.vectors, work)), framework.peek(layer.matrix)
         if vectors is None or matrix is None or not len(matrix):
             return None
-        seed = float(framework.uniforms(layer.vectors, (), rng)) if job == "draws" else 0.0
-        ids, logs = matrices.walk_tree(job, framework.crew(), matrix, self._tree.children, vectors, picks, seed)
-        if ids.min(initial=0) < 0:
-            raise ValueError(f"row {ids.argmin() // picks} of hidden scores NaN; it or weight holds NaN or an infinity")
-        return [framework.beside(layer.vectors, "hidden", each) for each in (ids, logs.astype(work))]
+        ids, logs = matrices.walk_tree("best", framework.crew(), matrix, self._tree.children, vectors, k)
+        raise_unless(ids >= 0, ids, _SCORES_NAN)
+        return framework.beside(layer.vectors, "hidden", ids), framework.beside(
+            layer.vectors, "hidden", logs.astype(work)
+        )
+
+    def sample(self, hidden: Any, num_samples: int | None = None, rng: Any = None) -> Any:
+        """A class for each row, by one walk down the tree. The options are as in `softmaxx.sample`."""
+        layer, draws = self._layer(hidden), checks.draws(num_samples)
+        framework, vectors = layer.framework, layer.framework.cast(layer.vectors, layer.types()[1])
+
+        def draw(rows: Any, rng: Any) -> Any:
+            rows = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+            inputs = rows, layer.matrix, framework.uniforms(rows, (), rng)
+            return framework.perform(_DRAW, inputs, tree=self._tree, draws=draws).reshape(-1)
+
+        ids = draws_by_row(draw, vectors.reshape(*layer.batch_shape, vectors.shape[-1]), rng).reshape(-1, draws)
+        return layer.restored(ids[:, 0] if num_samples is None else ids)
+
+
+def _draw(crew: Crew, needs: Any, vectors: Any, matrix: Any, seed: Any, tree: Tree, draws: int) -> tuple[Any, Any]:
+    if not len(matrix):
+        return np.zeros((len(vectors), draws), np.int64), None
+    ids = matrices.walk_tree("draws", crew, matrix, tree.children, vectors, draws, float(seed))[0]
+    raise_unless(ids >= 0, ids, _SCORES_NAN)
+    return ids, None
+
+
+def _draw_formula(tools: Tools, vectors: Any, matrix: Any, seed: Any, tree: Tree, draws: int) -> Any:
+    """The kernel's walk, a level at a time, so that a seed gives the same classes."""
+    xp, framework, children = tools.xp, framework_of(type(vectors)), tools.constant(tree.children)
+    places = tools.positions(vectors.shape[0] * draws).reshape(vectors.shape[0], draws)
+    nodes, is_sound = xp.full_like(places, ~0 if len(matrix) else 0), places >= 0
+    for _ in tree.levels[1:]:
+        inner = xp.clip(~nodes, 0, None)
+        scores = (framework.cast(matrix[inner], framework.dtype_name(vectors.dtype)) * vectors[:, None]).sum(-1)
+        takes_unlikely = tools.uniforms(seed, places, len(matrix), inner) < sigmoid(-abs(scores))
+        is_sound = is_sound & ((scores == scores) | (nodes >= 0))
+        nodes = xp.where(nodes < 0, children[inner, xp.where((scores > 0) != takes_unlikely, 1, 0)], nodes)
+    return checks.checked(nodes, lambda _: is_sound, _SCORES_NAN, -1)
+
+
+_DRAW = Routine(_draw, _draw_formula, differentiable=0)
 
 
 class HierarchicalSoftmax(TreeLayer):
@@ -135,11 +176,10 @@ class HierarchicalSoftmax(TreeLayer):
         layer = cls.__new__(cls)
         with open(path, "rb") as file:
             try:
-                archive = np.lib.npyio.NpzFile(file)
                 # NumPy trusts a member's header, and may stop reading before the checksum is compared.
-                if (name := archive.zip.testzip()) is not None:
+                if (name := zipfile.ZipFile(file).testzip()) is not None:
                     raise ValueError(f"{name} in it is damaged")
-                stored = dict(archive)
+                stored = dict(np.lib.npyio.NpzFile(file))
                 if (version := int(stored["version"])) != FORMAT_VERSION:
                     raise ValueError(f"its format is version {version}, which needs a newer softmaxx")
                 layer._tree = Tree(stored["children"])

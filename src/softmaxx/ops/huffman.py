@@ -16,6 +16,8 @@ class Tree:
     """`children` is [V - 1, 2], for the inner nodes level by level from the root. An entry is a leaf's class, or the
     complement (~) of an inner node's number. Its flat index is that child's slot: twice its parent, plus its side."""
 
+    possible_class = 0
+
     def __init__(self, children: ndarray) -> None:
         self.children, self.classes = _checked(children), len(children) + 1
         nodes = self.children.ravel()

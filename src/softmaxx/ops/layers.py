@@ -9,6 +9,7 @@ from softmaxx.cpu.sparse import SparseRows
 from softmaxx.frameworks import shapes
 from softmaxx.frameworks.class_labels import to_positions
 from softmaxx.frameworks.dispatch import framework_of, unlabelled
+from softmaxx.ops import checks
 from softmaxx.ops.layer_labels import LayerLabels
 
 
@@ -93,13 +94,15 @@ class Layer(NamedTuple):
         return self._checked_ids(name, value, classes, None)
 
     def _checked_ids(self, name: str, value: Any, classes: int, ignored: int | None) -> Any:
-        """As int64. They are checked if they can be looked at."""
+        """As int64."""
         ids = self.framework.as_operand(self.vectors, name, value)
         values, dtype = self.framework.peek(ids), self.framework.dtype_name(ids.dtype)
         if values is not None:
             shapes.check_ids(name, np.asarray(values), classes, ignored)
         elif dtype in shapes.FLOATS:
             raise TypeError(f"{name} has dtype {dtype}; pass integers")
+        else:
+            ids = checks.checked_ids(name, ids, classes, ignored)
         return self.framework.cast(ids, "int64")
 
     def targets(self, target: Any, ignored: int, classes: int) -> Any:

@@ -1,5 +1,6 @@
 """The distribution that negative classes are drawn from."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,18 @@ class NoiseDistribution:
         if not abs(exponent := checks.real("power", power)) < 1e300:
             raise ValueError(f"power is {power}; pass a number, such as 0.75")
         self.log_probs = log_softmax(exponent * np.log(np.where(counts > 0, counts, 1)), where=counts > 0)
+        self._prepare()
+
+    def _prepare(self) -> None:
         self._buckets = _alias_table(self.probs)
+        self._aliases, self.likeliest = self._buckets[:, 1].astype(np.int64), int(self.log_probs.argmax())
+
+    def __getstate__(self) -> dict[str, ndarray]:
+        return {"log_probs": self.log_probs}
+
+    def __setstate__(self, state: dict[str, ndarray]) -> None:
+        self.log_probs = state["log_probs"]
+        self._prepare()
 
     def __len__(self) -> int:
         return len(self.log_probs)
@@ -48,10 +60,9 @@ class NoiseDistribution:
         """For the losses, which draw where their inputs are."""
         if isinstance(tools, Host):
             return matrices.draw_aliases(tools.crew, self._buckets, float(seed), shape)
-        xp, (picks, coins) = tools.xp, tools.uniforms(seed, (2, *shape))
-        own = xp.clip(tools.as_ids(picks * len(self)), 0, len(self) - 1)
-        buckets = tools.constant(self._buckets)[own]
-        return xp.where(coins < buckets[..., 0], own, tools.as_ids(buckets[..., 1]))
+        places = tools.positions(math.prod(shape)).reshape(shape)
+        own, coins = tools.integers(seed, places, len(self)), tools.uniforms(seed, places + math.prod(shape))
+        return tools.xp.where(coins < tools.constant(self._buckets)[own, 0], own, tools.constant(self._aliases)[own])
 
 
 def _alias_table(probs: ndarray) -> ndarray:

@@ -10,6 +10,8 @@ from softmaxx.ops.contrasts import Contrast
 from softmaxx.ops.layers import Layer, LayerGradients
 from softmaxx.ops.noise import NoiseDistribution
 
+_NEVER_DRAWN = "class {value} has a count of 0 in noise, so it cannot be scored; add 1 to the counts"
+
 
 class _Negatives(NamedTuple):
     """A contrasts.Chooser, whose own input is a seed or the caller's ids."""
@@ -18,6 +20,10 @@ class _Negatives(NamedTuple):
     noise: Any
     draws: int
     classes: int
+
+    @property
+    def possible_class(self) -> int:
+        return self.noise.likeliest
 
     def negatives(self, tools: Any, given: Any, rows: int) -> Any:
         return given if given.ndim else self.noise.draw(tools, given, (self.draws, rows))
@@ -34,9 +40,11 @@ class _Negatives(NamedTuple):
             offsets = xp.where((ids == target) & (signs > 0), math.inf, spoiler)
         else:
             offsets = tools.constant(self.noise.log_probs)[ids] + math.log(self.draws) + spoiler
-            if is_checked and offsets.min(initial=0) == -math.inf:
-                lost = ids.flat[offsets.argmin()]
-                raise ValueError(f"class {lost} has a count of 0 in noise, so it cannot be scored; add 1 to the counts")
+            if not is_checked:
+                is_possible = tools.constant(self.noise.log_probs)[ids] > -math.inf
+                offsets = xp.where(checks.checked(ids, lambda _: is_possible, _NEVER_DRAWN, -1) < 0, math.nan, offsets)
+            elif offsets.min(initial=0) == -math.inf:
+                raise ValueError(_NEVER_DRAWN.format(value=ids.flat[offsets.argmin()]))
         own = ids if shared is None else ids[:1]
         return Contrast(own, shared, offsets, None if self.method == "sampled softmax" else signs)
 

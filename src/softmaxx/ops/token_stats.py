@@ -88,7 +88,8 @@ def token_stats(logits: Any, target: Any = None, *, top_k: int | None = 0, tempe
     if target is not None:
         if type(logits) is not ndarray:
             target, _ = to_positions("target", target, classes_of(logits, -1))
-        others |= {"target": checks.array("target", target, logits), "ignore_index": float(IGNORED)}
+        target = checks.checked_ids("target", checks.array("target", target, logits), logits.shape[-1], IGNORED)
+        others |= {"target": target, "ignore_index": float(IGNORED)}
     if top_k:
         others |= {"ranks": framework.positions(logits, top_k), "top_k": float(top_k)}
     entropy, total, *rest = framework.apply(_OPS[target is not None, top_k > 0], logits, others, -1, None, None, False)

@@ -134,7 +134,8 @@ def _report(work: Work, fault: float) -> None:
 
 def _run_row(row: Row, room: Entries, spare: Entries) -> None:
     work, temperature, top_k = row.work, row.option("temperature", 1.0), row.option("top_k", 0.0)
-    wanted = where((top_k >= 1.0) & (top_k < row.length.to(F64)), top_k, row.length.to(F64)).to(I64)
+    min_keep, length = row.option("min_keep", 1.0), row.length.to(F64)
+    wanted = where(top_k >= 1.0, minimum(maximum(min_keep, top_k), length), length).to(I64)
     is_greedy = temperature == 0.0
     entries, cut, top = best(row, room, spare, where(is_greedy, 1, wanted))
     temperature = where(is_greedy, 1.0, temperature)
@@ -142,7 +143,7 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
     entries, total = _weighed(row, entries, room.weights, top, temperature)
     has_several_tops = total > 1.5 * 2.0 ** headroom(work)  # a +inf weighs 2**headroom, and any other entry 0
     has_no_limit = loops.only_if(top == math.inf, simd.as_value(False), lambda _: has_several_tops | row.has_nan())
-    options = top_k + row.option("top_p", 1.0) + row.option("min_p", 0.0)  # a bad one comes as NaN
+    options = top_k + min_keep + row.option("top_p", 1.0) + row.option("min_p", 0.0)  # a bad one comes as NaN
     is_faulty = has_no_limit | ~(total > 0.0) | (options != options)
     with simd.when(is_faulty):
         _report(work, 1)
@@ -154,6 +155,10 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
         cuts.append(loops.only_if((top_p < 1.0) & ~is_faulty, cut, lambda _: cut_at(entries, spare, goal)))
     if work.has("min_p"):
         cuts.append(_min_p_cut(row, top, temperature))
+    if cuts and work.has("min_keep"):
+        fewest = maximum(minimum(min_keep, entries.count.to(F64)), 1.0)
+        floor = cut_at(dataclasses.replace(entries, weights=None), spare, fewest)
+        cuts = [each.or_looser(floor) for each in cuts]
     if work.has("out"):
         _write(row, [cut, *cuts], top, temperature, is_faulty)
     else:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.codegen import loops, memory, simd
+from softmaxx.cpu.codegen import loops, memory, simd, trees
 from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, as_value, maximum, minimum, where
 from softmaxx.cpu.kernels.sweeps import sum_of
 from softmaxx.cpu.kernels.vmath import Total
@@ -60,6 +60,11 @@ class Cut:
         if self.index is None or entry.index is None:
             return entry.logit >= self.logit
         return (entry.logit > self.logit) | ((entry.logit == self.logit) & (entry.index <= self.index))
+
+    def or_looser(self, other: Cut) -> Cut:
+        """Whichever of the two admits more."""
+        is_looser = self.admits(Entry(other.logit, other.index, None))
+        return trees.each(lambda own, others: where(is_looser, own, others), self, other)
 
 
 @dataclasses.dataclass(frozen=True)
