@@ -8,7 +8,7 @@ import pytest
 from backends import BACKENDS
 
 import softmaxx
-from softmaxx.cpu import isa, jit
+from softmaxx.cpu.compiler import isa, jit
 from softmaxx.cpu.records import Operand, Variant
 
 SCRIPT = """

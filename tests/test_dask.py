@@ -73,7 +73,8 @@ def test_odd_chunks():
 def test_a_task_starts_no_threads(run_python):
     printed = run_python("""
         import dask.array as da, softmaxx as smx
-        from softmaxx.cpu import records, threads
+        from softmaxx.cpu import records
+        from softmaxx.cpu.runtime import threads
 
         smx.set_num_threads(4)
         smx.softmax(da.ones((600, 600), chunks=300)).compute(scheduler="threads")

@@ -10,7 +10,7 @@ from softmaxx import activations, nn
 from softmaxx.ops import activations as definitions
 
 ROOT = Path(__file__).parents[1]
-FLOORS = ["files", "interrupts", "cpu", "gpu", "frameworks", "ops", "activations", "generation", "nn", "cli"]
+FLOORS = ["files", "interrupts", "core", "cpu", "gpu", "frameworks", "ops", "activations", "generation", "nn", "cli"]
 
 
 def code_in(page):

@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 from reference import logits
 
 import softmaxx as smx
-from softmaxx.cpu import threads
+from softmaxx.cpu.runtime import threads
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and CPU affinity")
 

@@ -15,7 +15,7 @@ import numpy as np
 
 import softmaxx
 from softmaxx.cli import text
-from softmaxx.cpu import isa, jit
+from softmaxx.cpu.compiler import isa, jit
 from softmaxx.files import written_whole
 from softmaxx.frameworks.shapes import FLOATS
 

@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Literal, NamedTuple
 
+from softmaxx.core.iteration import Direction
+
 WORD = 8
 WORKSPACE_BYTES = 5 << 19  # each thread's scratch memory; pages it never touches cost nothing
 HEADER_BYTES = 512  # the start of a workspace, where the tiles in hand are described
@@ -11,15 +13,11 @@ KERNEL_TABLES = 4  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
 BAND_ACROSS = 3 * RUN  # columns that a sweep across a wide tile streams at once
 MAX_OPERANDS = 16
-TOP_P_SLACK = 1 - 2.0**-50  # 0.07 * 100 is just over 7, yet 7 of 100 equal entries reach 0.07
 PANEL_VECTORS = 2  # how many vectors of centres the distance kernel holds at once
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
 
-# How vectors lie: along a row; across rows, a lane each; or across short rows that are first transposed into the
-# workspace.
-Direction = Literal["along", "across", "packed"]
 # The data fits the nearer caches; or the next rows or the next columns need prefetching; or the columns do, and the
 # result is also written past the caches.
 Traffic = Literal["cached", "rows ahead", "columns ahead", "streamed"]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from softmaxx.cpu import grouping, matrices
-from softmaxx.cpu.threads import Crew
+from softmaxx.cpu.runtime.threads import ThreadConfig
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -19,7 +19,7 @@ class SparseRows:
     """
 
     shape: tuple[int, ...]  # of the whole gradient: [V, D], or [V] for a bias
-    _crew: Crew
+    _crew: ThreadConfig
     _ids: ndarray  # these three are as in matrices.add_to_rows
     _scales: ndarray
     _vectors: ndarray
@@ -59,7 +59,7 @@ class SparseRows:
         self.add_to(dense, 1.0, self._crew)
         return dense
 
-    def add_to(self, matrix: ndarray, factor: float, crew: Crew) -> None:
+    def add_to(self, matrix: ndarray, factor: float, crew: ThreadConfig) -> None:
         """Unchecked. A half type is rounded once a row, or small terms would be lost."""
         summed = "_summed" in vars(self) or matrix.itemsize == 2  # the user may have clipped the values in place
         terms = of_pairs(self.shape, crew, *self._summed) if summed else self
@@ -68,7 +68,7 @@ class SparseRows:
         matrices.add_to_rows(crew, table, terms._ids, terms._scales, vectors, factor)
 
 
-def of_pairs(shape: tuple[int, ...], crew: Crew, rows: ndarray, values: ndarray) -> SparseRows:
+def of_pairs(shape: tuple[int, ...], crew: ThreadConfig, rows: ndarray, values: ndarray) -> SparseRows:
     """From row numbers, which may repeat, and a float32 or float64 row of values for each."""
     vectors = values if values.ndim == 2 else values[:, None]
     return SparseRows(shape, crew, rows[None], np.ones((1, len(rows)), values.dtype), vectors)

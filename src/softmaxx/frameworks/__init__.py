@@ -5,7 +5,7 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.core.kernels import Kernel
 
 Axis = int | tuple[int, ...] | None
 Shape = tuple[int, ...]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from softmaxx.cpu import splitmix
+from softmaxx.core import splitmix
 from softmaxx.frameworks import calls, shapes
 from softmaxx.frameworks.formulas import Rows
 

@@ -14,7 +14,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from softmaxx.cpu import calls, threads
+from softmaxx.cpu.runtime import threads
+from softmaxx.cpu.tiling import rows as calls
 from softmaxx.frameworks import layouts, numpy, shapes
 from softmaxx.frameworks.jax_calls import Call, peek, put_beside
 
@@ -100,7 +101,7 @@ def _bind(call: Call, inputs: tuple[shapes.Input, ...], default_float: str, thre
         layouts.Array(name, shape, layouts.c_strides(shape, np.dtype(kind)), np.dtype(kind))
         for name, shape, kind in inputs
     ]
-    bind_kernel = functools.partial(calls.bind, crew=threads.Crew(thread_count))
+    bind_kernel = functools.partial(calls.bind, crew=threads.ThreadConfig(thread_count))
     return layouts.bind(call.op, arrays, call.axis, call.dtype, call.keepdims, default_float, bind_kernel)
 
 

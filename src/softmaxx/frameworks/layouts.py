@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from softmaxx.cpu import calls, rows, threads
+from softmaxx.core import iteration as rows
+from softmaxx.cpu.runtime import threads
+from softmaxx.cpu.tiling import rows as calls
 from softmaxx.frameworks import Axis, Op, Result, Role, Shape, shapes
 from softmaxx.frameworks.shapes import Geometry
 
@@ -64,28 +66,28 @@ def _spread(array: Array, aligned: Shape) -> Shape:
     return tuple(0 if size == 1 else next(spanning) for size in aligned)
 
 
-def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> calls.Argument:
+def _argument(op: Op, array: Array, aligned: Shape, geometry: Geometry) -> rows.Argument:
     strides = _spread(array, aligned)
     if array.shape == geometry.shape == aligned:  # keeps the strides of lone axes, which tell how it was sliced
         strides = array.strides
     if op.role(array.name) is Role.SEED:  # never followed: they tell a kernel each entry's place in C order
         strides = c_strides(geometry.shape, array.dtype)
     per_row = op.role(array.name) in (Role.PER_ROW, Role.LABELS, Role.LISTS)
-    return calls.Argument(array.name, array.dtype, strides, per_row)
+    return rows.Argument(array.name, array.dtype, strides, per_row)
 
 
-def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> tuple[Array, calls.Argument]:
+def _place(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> tuple[Array, rows.Argument]:
     dtype = np.dtype(geometry.dtype_of(result))
     strides = tuple(each * dtype.itemsize for each in result_strides(geometry, result, x_strides, keepdims))
     array = Array(result.name, geometry.shape_of(result, keepdims), strides, dtype)
     return array, _result_argument(geometry, result, array)
 
 
-def _result_argument(geometry: Geometry, result: Result, array: Array) -> calls.Argument:
+def _result_argument(geometry: Geometry, result: Result, array: Array) -> rows.Argument:
     strides = array.strides
     if result.extent in ("rows", "total"):
         strides = _spread(array, geometry.row_shape if result.extent == "rows" else (1,) * len(geometry.shape))
-    return calls.Argument(result.name, array.dtype, strides, result.extent != "entries", result.is_scratch)
+    return rows.Argument(result.name, array.dtype, strides, result.extent != "entries", result.is_scratch)
 
 
 def bind(
@@ -118,7 +120,7 @@ def bind(
     return Binding(run, results)
 
 
-def bind_on_cpu(crew: threads.Crew, op: Op, *call: Any) -> Binding | None:
+def bind_on_cpu(crew: threads.ThreadConfig, op: Op, *call: Any) -> Binding | None:
     """As `bind`, but `run` finds its own memory for a scratch result."""
     binding = bind(op, *call, bind_kernel=functools.partial(calls.bind, crew=crew))  # type: ignore[misc]
     if binding is None or not op.results[-1].is_scratch:
@@ -131,7 +133,7 @@ def _run_with_scratch(run: Callable[..., None], size: int, dtype: np.dtype, *ope
     run(*operands, np.empty(size, dtype))
 
 
-def _layout(op: Op, geometry: Geometry, arguments: Sequence[calls.Argument]) -> rows.Layout:
+def _layout(op: Op, geometry: Geometry, arguments: Sequence[rows.Argument]) -> rows.Layout:
     strides = [each.strides for each in arguments]
     if op.kernel.is_elementwise:
         return rows.flat(geometry.shape, strides)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import threads
+from softmaxx.cpu.runtime import threads
 from softmaxx.frameworks import Axis, Op, Role, Shape, layouts
 from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.numpy_buffers import allocator
@@ -134,7 +134,7 @@ def _prepare(key: Key) -> Prepared:
     arrays = [layouts.Array(*key[start : start + 4]) for start in range(5, len(key), 4)]
     has_out, binding = arrays[-1].name == "out", None
     if not any(array.dtype.hasobject and array.name != "out" for array in arrays):
-        binding = layouts.bind_on_cpu(threads.Crew(thread_count), op, arrays, axis, dtype, keepdims, "float64")
+        binding = layouts.bind_on_cpu(threads.ThreadConfig(thread_count), op, arrays, axis, dtype, keepdims, "float64")
     prepared: Prepared = None, None
     if binding is not None:
         run = binding.run or functools.partial(_fill_empty, op)

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu import calls, grouping, rows, threads
+from softmaxx.core import iteration as rows
+from softmaxx.cpu import grouping
+from softmaxx.cpu.runtime import threads
+from softmaxx.cpu.tiling import rows as calls
 from softmaxx.frameworks import Op, Shape, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import as_array, float_type, real_array, work_type
 
@@ -86,11 +89,11 @@ def _bind(op: Op, shape: Shape, strides: Shape, dtype: np.dtype, groups: int, th
     (length, width), result_type = shape, float_type(dtype)
     size = result_type.itemsize
     arguments = [
-        calls.Argument("x", dtype, (strides[1], 0, strides[0]), False),
-        calls.Argument("bounds", np.dtype(np.intp), (0, np.dtype(np.intp).itemsize, 0), True),
-        calls.Argument("out", result_type, (size, 0, width * size), False)
+        rows.Argument("x", dtype, (strides[1], 0, strides[0]), False),
+        rows.Argument("bounds", np.dtype(np.intp), (0, np.dtype(np.intp).itemsize, 0), True),
+        rows.Argument("out", result_type, (size, 0, width * size), False)
         if _writes_entries(op)
-        else calls.Argument(op.results[0].name, result_type, (size, width * size, 0), True),
+        else rows.Argument(op.results[0].name, result_type, (size, width * size, 0), True),
     ]
     layout = rows.ragged((width, groups, length), [argument.strides for argument in arguments])
-    return calls.bind(op.kernel, work_type(dtype, result_type), layout, arguments, threads.Crew(thread_count))
+    return calls.bind(op.kernel, work_type(dtype, result_type), layout, arguments, threads.ThreadConfig(thread_count))

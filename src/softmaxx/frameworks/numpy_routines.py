@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import sparse, threads
+from softmaxx.cpu import sparse
+from softmaxx.cpu.runtime import threads
 from softmaxx.frameworks import Routine, layouts, shapes
 from softmaxx.frameworks.numpy_inputs import float_type, real_array, work_type
 
@@ -33,9 +34,9 @@ def default_float() -> str:
     return "float64"
 
 
-def crew() -> threads.Crew:
+def crew() -> threads.ThreadConfig:
     """The threads for kernels on this kind of array."""
-    return threads.Crew(threads.count)
+    return threads.ThreadConfig(threads.count)
 
 
 def factors(*arrays: ndarray | None) -> tuple[list[Any], str]:
@@ -63,7 +64,7 @@ def perform(routine: Routine, inputs: Sequence[Any], sparse: bool = False, **set
     return routine.forward(crew(), (False,) * len(inputs), *inputs, **settings)[0]
 
 
-def add_rows(matrix: Any, gradient: Any, factor: float, workers: threads.Crew | None = None) -> None:
+def add_rows(matrix: Any, gradient: Any, factor: float, workers: threads.ThreadConfig | None = None) -> None:
     """matrix += factor * gradient, for an array, a SparseRows or a pair of rows and their values."""
     workers = workers or crew()
     _check_writeable(matrix)

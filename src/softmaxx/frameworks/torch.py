@@ -11,7 +11,8 @@ from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from softmaxx.cpu import splitmix, threads
+from softmaxx.core import splitmix
+from softmaxx.cpu.runtime import threads
 from softmaxx.frameworks import (
     Axis,
     Op,

@@ -6,7 +6,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from softmaxx.cpu import splitmix
+from softmaxx.core import splitmix
 from softmaxx.frameworks import calls, shapes
 from softmaxx.frameworks.formulas import Rows
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, get_default_dtype, get_num_threads
 
-from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
+from softmaxx.cpu.runtime import threads
 from softmaxx.frameworks import layouts, numpy_buffers
 from softmaxx.frameworks.torch_calls import Call, dtype_name
 from softmaxx.frameworks.torch_memory import FLOAT, address_of, describe, with_huge_pages
@@ -27,9 +27,9 @@ _guards: Any = torch._C._dynamo.guards
 _empty_strided = _guards._empty_strided_cpu  # Inductor's allocator, at half the cost of torch.empty
 
 
-def crew(team: int, chosen_count: int | None) -> threads.Crew:
+def crew(team: int, chosen_count: int | None) -> threads.ThreadConfig:
     """Given PyTorch's thread count, and ours if the user has set it."""
-    return threads.Crew(min(team, chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
+    return threads.ThreadConfig(min(team, chosen_count or MAX_THREADS), team if _HAS_OPENMP else 0)
 
 
 @functools.lru_cache(layouts.MOST_REMEMBERED)

@@ -16,7 +16,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from softmaxx.cpu import splitmix, threads
+from softmaxx.core import splitmix
+from softmaxx.cpu.runtime import threads
 from softmaxx.cpu.sparse import SparseRows
 from softmaxx.frameworks import Routine, numpy_routines, shapes, torch_cpu
 from softmaxx.frameworks.torch_autograd import pull_back_eagerly
@@ -83,7 +84,7 @@ class TensorTools:
         return torch.cat([checkpoint(function, tile, use_reentrant=False) for tile in tiles])
 
 
-def crew() -> threads.Crew:
+def crew() -> threads.ThreadConfig:
     return torch_cpu.crew(torch.get_num_threads(), threads.chosen_count)
 
 

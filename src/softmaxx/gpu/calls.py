@@ -12,8 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from softmaxx.cpu.calls import Argument, Kernel
-from softmaxx.cpu.rows import Layout
+from softmaxx.core.iteration import Argument, Layout
+from softmaxx.core.kernels import Kernel
 from softmaxx.gpu import cross_entropy, gradients, softmax, sweeps
 from softmaxx.gpu.tiles import Operands, Setup
 

@@ -7,7 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from softmaxx.cpu.polynomials import LOG2_E, exp2_slope, high_and_low
+from softmaxx.core.polynomials import LOG2_E, exp2_slope, high_and_low
 from softmaxx.gpu.tiles import Block
 
 INF = tl.constexpr(math.inf)  # NaN cannot be one: Triton checks that each global still equals itself

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Role, numpy
 from softmaxx.frameworks.class_labels import to_positions
 from softmaxx.frameworks.dispatch import labels_of

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from softmaxx.cpu import matrices, sparse
-from softmaxx.cpu.threads import Crew
+from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Tools
@@ -34,7 +34,7 @@ class Contrast(NamedTuple):
 class Host(NamedTuple):
     """Stands in for Tools where the arrays are NumPy's."""
 
-    crew: Crew
+    crew: ThreadConfig
     xp: Any = np
 
     def constant(self, table: ndarray) -> ndarray:
@@ -99,7 +99,9 @@ def _formula(
 class _Scores:
     """The same scores from kernels, and the way back to the inputs' gradients. It keeps no view of an input."""
 
-    def __init__(self, crew: Crew, hidden: ndarray, matrix: ndarray, bias: ndarray | None, contrast: Contrast) -> None:
+    def __init__(
+        self, crew: ThreadConfig, hidden: ndarray, matrix: ndarray, bias: ndarray | None, contrast: Contrast
+    ) -> None:
         self.crew, self.ids, self.shared = crew, contrast.ids, None
         self.values = matrices.dots(crew, matrix, self.ids, hidden)
         if bias is not None:
@@ -124,7 +126,7 @@ class _Scores:
 
 
 def _forward(
-    crew: Crew,
+    crew: ThreadConfig,
     needs: Sequence[bool],
     hidden: ndarray,
     matrix: ndarray,

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.core.kernels import Kernel
 from softmaxx.frameworks import Op, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.core.kernels import Kernel
 from softmaxx.frameworks import Axis, Op, Result
 from softmaxx.frameworks.dispatch import framework_of, unlabelled
 from softmaxx.frameworks.formulas import Rows

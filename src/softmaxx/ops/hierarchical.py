@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from softmaxx.cpu import matrices
-from softmaxx.cpu.threads import Crew
+from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.files import written_whole
 from softmaxx.frameworks import Routine
 from softmaxx.frameworks.assertions import raise_unless
@@ -112,7 +112,9 @@ class TreeLayer:
         return layer.restored(ids[:, 0] if num_samples is None else ids)
 
 
-def _draw(crew: Crew, needs: Any, vectors: Any, matrix: Any, seed: Any, tree: Tree, draws: int) -> tuple[Any, Any]:
+def _draw(
+    crew: ThreadConfig, needs: Any, vectors: Any, matrix: Any, seed: Any, tree: Tree, draws: int
+) -> tuple[Any, Any]:
     if not len(matrix):
         return np.zeros((len(vectors), draws), np.int64), None
     ids = matrices.walk_tree("draws", crew, matrix, tree.children, vectors, draws, float(seed))[0]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from softmaxx.cpu.threads import Crew
+from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.frameworks import PullBack, Routine, shapes
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows, Tools
@@ -100,7 +100,7 @@ def _sweep(tiles: _Tiles, needs: Sequence[bool], upstream: Any) -> tuple[Any, li
     return losses, gradients
 
 
-def _forward(crew: Crew, needs: Sequence[bool], *inputs: Any, **options: Any) -> tuple[Any, PullBack]:
+def _forward(crew: ThreadConfig, needs: Sequence[bool], *inputs: Any, **options: Any) -> tuple[Any, PullBack]:
     """Making the gradients now saves making the logits twice. float16 must wait for any loss scale."""
     tiles = _Tiles(*inputs, **options)
     is_early = tiles.reduction != "none" and tiles.framework.dtype_name(tiles.hidden.dtype) != "float16"

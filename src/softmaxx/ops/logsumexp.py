@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.core.kernels import Kernel
 from softmaxx.frameworks import Axis, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import OUT, Derivative, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows

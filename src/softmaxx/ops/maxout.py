@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from softmaxx.cpu.calls import Kernel
+from softmaxx.core.kernels import Kernel
 from softmaxx.frameworks import Op, Result, Role, Shape
 from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Result, Role, Shape, numpy
 
 _ROLES = {"temperature": Role.PER_ROW, "share": Role.PER_ROW}

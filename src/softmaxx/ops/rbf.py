@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.cpu import matrices
-from softmaxx.cpu.threads import Crew
+from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Tools
@@ -30,7 +30,7 @@ def _pull_back_distances(upstream: Any, points: Any, centers: Any) -> tuple[Any,
     return 2 * of_points, 2 * (upstream.sum(0)[:, None] * centers - upstream.T @ points)
 
 
-def _distances(crew: Crew, needs: Any, points: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, PullBack]:
+def _distances(crew: ThreadConfig, needs: Any, points: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, PullBack]:
     return matrices.squared_distances(crew, points, centers), _pull_back_distances
 
 

@@ -1,7 +1,7 @@
 """Settings for how functions run."""
 
-from softmaxx.cpu import threads
 from softmaxx.cpu.records import MAX_THREADS
+from softmaxx.cpu.runtime import threads
 from softmaxx.ops import checks
 
 

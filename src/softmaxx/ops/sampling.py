@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu.calls import Kernel
-from softmaxx.cpu.records import TOP_P_SLACK
+from softmaxx.core.kernels import TOP_P_SLACK, Kernel
 from softmaxx.frameworks import OUT, Op, Result, Role
 from softmaxx.frameworks.assertions import NOTHING_TO_DRAW
 from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled

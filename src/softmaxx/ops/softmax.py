@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import OUT, Axis, Op, Result, Role, shapes
 from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.dispatch import framework_of, labels_of

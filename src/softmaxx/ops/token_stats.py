@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from softmaxx.cpu.calls import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
 from softmaxx.frameworks import Op, Result, Role
 from softmaxx.frameworks.class_labels import classes_of, to_positions
 from softmaxx.frameworks.dispatch import framework_of

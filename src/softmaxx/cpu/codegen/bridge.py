@@ -26,7 +26,7 @@ from numba.extending import lower_builtin, models, register_model, typeof_impl
 
 from softmaxx.cpu.codegen import trees
 from softmaxx.cpu.codegen.simd import BOOL, I64, Int, Value, as_value, call, emit, llvm_type
-from softmaxx.cpu.isa import InstructionSet
+from softmaxx.cpu.compiler.isa import InstructionSet
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _POINTER = ir.IntType(8).as_pointer()

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from llvmlite import ir
 
-from softmaxx.cpu.isa import InstructionSet
+from softmaxx.cpu.compiler.isa import InstructionSet
 
 # A 64-bit integer or a flag of a kernel: a plain number in @compiled code, a Value in traced code.
 Int: TypeAlias = Any

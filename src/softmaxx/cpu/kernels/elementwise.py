@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu import splitmix
+from softmaxx.core import splitmix
+from softmaxx.core.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.codegen import memory, simd
 from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, join, minimum, residual, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.sweeps import Writing, sweep
 from softmaxx.cpu.kernels.tiles import Spot
-from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.records import WORD, Variant
 
 

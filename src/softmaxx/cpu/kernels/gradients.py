@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.core.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.codegen import elements
 from softmaxx.cpu.codegen.simd import F64, Int, Value, choose, fma, join, maximum, residual, where
 from softmaxx.cpu.kernels import vmath
@@ -19,7 +20,6 @@ from softmaxx.cpu.kernels.packing import tile_runner, write
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
-from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.records import Variant
 
 _DOMINANT = 0.34  # a log-probability nearer 0 than this needs expm1

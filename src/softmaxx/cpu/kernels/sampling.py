@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.core.kernels import TOP_P_SLACK
 from softmaxx.cpu.codegen import elements, loops, simd
 from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, maximum, minimum, where
 from softmaxx.cpu.kernels import vmath
@@ -20,7 +21,7 @@ from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.selection import Array, Cut, Entries, Entry, cut_at
 from softmaxx.cpu.kernels.sweeps import merge_lanes
 from softmaxx.cpu.kernels.tiles import Spot, Work
-from softmaxx.cpu.records import TOP_P_SLACK, Variant
+from softmaxx.cpu.records import Variant
 
 BLOCK = 64  # entries to a step of the cumulative sum
 

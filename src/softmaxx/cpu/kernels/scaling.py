@@ -11,9 +11,9 @@ import math
 
 import numpy as np
 
+from softmaxx.core.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.codegen.simd import F64, Value, clip, fma, maximum, minimum, residual, where
 from softmaxx.cpu.kernels import vmath
-from softmaxx.cpu.polynomials import LOG2_E, high_and_low
 
 FAR = 4096.0  # in binary orders of magnitude: past this, the reference is subtracted
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu import splitmix
+from softmaxx.core import splitmix
 from softmaxx.cpu.codegen import elements, loops, memory, simd
 from softmaxx.cpu.codegen.memory import Record, load
 from softmaxx.cpu.codegen.simd import F64, Int, Value, emit, fma, where

@@ -10,9 +10,9 @@ from decimal import Decimal
 
 import numpy as np
 
+from softmaxx.core.polynomials import LN2, LOG2_E, atanh_tail, exp2_slope, high_and_low
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.simd import F64, I32, Value, fma, minimum, residual, where
-from softmaxx.cpu.polynomials import LN2, LOG2_E, atanh_tail, exp2_slope, high_and_low
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.core.polynomials import LN2
 from softmaxx.cpu.codegen.simd import F64, I32, Int, Value, clip, where
 from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.logits import FindTop, Top, read_logits
@@ -14,7 +15,6 @@ from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
-from softmaxx.cpu.polynomials import LN2
 from softmaxx.cpu.records import Variant
 
 _TOLERANCE = 2.0**-55

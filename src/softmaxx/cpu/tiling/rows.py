@@ -3,33 +3,18 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from softmaxx.cpu import jit, rows, threads
+from softmaxx.core.iteration import Argument, Layout
+from softmaxx.core.kernels import Kernel
+from softmaxx.cpu.compiler import jit
 from softmaxx.cpu.records import WORD, Access, Operand, Plan, Traffic, Variant
+from softmaxx.cpu.runtime import threads
+from softmaxx.cpu.tiling import plans
 
-LONGEST_PACKED_FOR_LOGS = 112  # their lanes hold more to merge
 STREAMED_BYTES = 32 << 20
 STREAMED_LENGTH = 2048  # shorter rows would be mostly ends
-
-
-class Kernel(NamedTuple):
-    program: str  # a module of cpu.kernels
-    options: Hashable = None
-    flushes_subnormals: bool = False
-    longest_packed: int = 63  # up to this length, transposing rows costs less than adding up each one's lanes
-    cuts_rows: bool = True  # so that threads can share one
-    is_elementwise: bool = False  # it has no rows, so any stretch of memory can serve as one
-
-
-class Argument(NamedTuple):
-    name: str
-    dtype: np.dtype
-    strides: tuple[int, ...]  # against the common shape: 0 where it broadcasts
-    per_row: bool
-    is_scratch: bool = False
 
 
 def type_code(dtype: np.dtype) -> str:
@@ -38,7 +23,7 @@ def type_code(dtype: np.dtype) -> str:
     return "bfloat16" if dtype.isnative else "swapped bfloat16"
 
 
-def _operand(argument: Argument, position: int, layout: rows.Layout) -> Operand:
+def _operand(argument: Argument, position: int, layout: Layout) -> Operand:
     lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
     stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
     access: Access = "adjacent" if stride == argument.dtype.itemsize else "strided" if stride else "repeated"
@@ -51,13 +36,13 @@ def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
     return {"bias", "temperature"} <= names or any(argument.dtype.name == "bfloat16" for argument in arguments)
 
 
-def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
+def _traffic(layout: Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
     size = entries * arguments[0].dtype.itemsize
-    if layout.is_ragged or size <= rows.CACHED_BYTES:
+    if layout.is_ragged or size <= plans.CACHED_BYTES:
         return "cached"
     if layout.direction == "across" and plan.blocks == 1:  # in a crowded cache, prefetching pays only from memory
-        return "cached" if rows.crowds_the_cache(layout) and size < STREAMED_BYTES else "rows ahead"
+        return "cached" if plans.crowds_the_cache(layout) and size < STREAMED_BYTES else "rows ahead"
     if layout.direction == "packed":
         return "rows ahead"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
@@ -67,11 +52,11 @@ def _traffic(layout: rows.Layout, plan: Plan, operands: Sequence[Operand], argum
 
 
 def bind(
-    kernel: Kernel, compute: np.dtype, layout: rows.Layout, arguments: Sequence[Argument], crew: threads.Crew
+    kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], crew: threads.ThreadConfig
 ) -> Callable[..., None]:
     """A function of the arguments, none of which may be empty. Each is a NumPy array, a float or an address."""
     lanes = jit.vector_bytes() // compute.itemsize
-    plan = rows.divide(layout, lanes, compute.itemsize, crew.threads, kernel.cuts_rows)
+    plan = plans.divide(layout, lanes, compute.itemsize, crew.threads, kernel.cuts_rows)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
     traffic = _traffic(layout, plan, operands, arguments)
@@ -92,7 +77,7 @@ def bind(
 
 
 @functools.cache
-def bind_shares(program: str, variant: Hashable, crew: threads.Crew) -> Callable[..., None]:
+def bind_shares(program: str, variant: Hashable, crew: threads.ThreadConfig) -> Callable[..., None]:
     """For a kernel that walks its operands itself, and takes plain integers too. Each thread runs one share of it."""
     plan = Plan(*[0] * len(Plan._fields))._replace(
         run_tile=jit.load(program, variant)("run_share"),

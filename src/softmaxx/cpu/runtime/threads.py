@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from softmaxx.cpu import jit
+from softmaxx.cpu.compiler import jit
 from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, MAX_THREADS, Mailbox, Pool
 
 _METH_FASTCALL = 0x80
@@ -60,7 +60,7 @@ def _default_count() -> int:
 count = _default_count()
 
 
-class Crew(NamedTuple):
+class ThreadConfig(NamedTuple):
     threads: int
     team: int = 0  # the size of the OpenMP team that they are part of, if they are not our own workers
 

@@ -17,7 +17,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from softmaxx.cpu import isa
+from softmaxx.cpu.compiler import isa
 from softmaxx.interrupts import deferred_interrupt
 
 # Guards every use of LLVM. Held across a fork, or a child could inherit a compiler that is stuck half way.
@@ -78,7 +78,7 @@ def load(program: str, variant: Hashable = None) -> Callable[[str], int]:
 
 def _source_hash() -> str | None:
     """Of the whole package, since an op's own code can be inlined into a kernel. None if it has no source files."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest() if sources else None
 
 
