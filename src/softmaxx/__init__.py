@@ -1,14 +1,14 @@
 """Fast, accurate softmax, and what is built on it. The PyTorch modules are in `softmaxx.nn`."""
 
-from softmaxx import activations
-from softmaxx.cpu.sparse import SparseRows
-from softmaxx.generation import LogitsFilter, generate
-from softmaxx.ops.calibration import fit_temperature
-from softmaxx.ops.cross_entropy import cross_entropy, cross_entropy_and_grad
-from softmaxx.ops.distributions import is_distribution
-from softmaxx.ops.gradients import log_softmax_grad, softmax_grad
-from softmaxx.ops.hierarchical import HierarchicalSoftmax
-from softmaxx.ops.information import (
+from softmaxx import activations, pickling
+from softmaxx.backends.numpy.sparse import SparseRows
+from softmaxx.ops.decoding.generation import LogitsFilter, generate
+from softmaxx.ops.losses.calibration import fit_temperature
+from softmaxx.ops.losses.cross_entropy import cross_entropy, cross_entropy_and_grad
+from softmaxx.ops.softmax.is_distribution import is_distribution
+from softmaxx.ops.softmax.gradients import log_softmax_grad, softmax_grad
+from softmaxx.ops.output_layers.hierarchical import HierarchicalSoftmax
+from softmaxx.ops.losses.information import (
     distillation_loss,
     distillation_loss_and_grad,
     entropy_from_logits,
@@ -17,11 +17,11 @@ from softmaxx.ops.information import (
     kl_from_logits_and_grad,
 )
 from softmaxx.ops.layers import LayerGradients
-from softmaxx.ops.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_and_grad
-from softmaxx.ops.logsumexp import logsumexp
-from softmaxx.ops.noise import NoiseDistribution
-from softmaxx.ops.running import get_num_threads, set_num_threads
-from softmaxx.ops.sampled import (
+from softmaxx.ops.output_layers.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_and_grad
+from softmaxx.ops.softmax.logsumexp import logsumexp
+from softmaxx.ops.output_layers.noise import NoiseDistribution
+from softmaxx.ops.threading import get_num_threads, set_num_threads
+from softmaxx.ops.output_layers.noise_losses import (
     nce_loss,
     nce_loss_and_grad,
     negative_sampling_loss,
@@ -29,11 +29,11 @@ from softmaxx.ops.sampled import (
     sampled_softmax_loss,
     sampled_softmax_loss_and_grad,
 )
-from softmaxx.ops.sampling import filter_logits, sample
-from softmaxx.ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
-from softmaxx.ops.softmax import log_softmax, softmax, softmax_and_logsumexp
-from softmaxx.ops.token_stats import TokenStats, token_stats
-from softmaxx.ops.updates import sgd_step
+from softmaxx.ops.decoding.sampling import filter_logits, sample
+from softmaxx.ops.softmax.segments import segment_log_softmax, segment_logsumexp, segment_softmax
+from softmaxx.ops.softmax.softmax import log_softmax, softmax, softmax_and_logsumexp
+from softmaxx.ops.decoding.token_stats import TokenStats, token_stats
+from softmaxx.ops.output_layers.sgd import sgd_step
 
 __version__ = "0.3.0"
 __all__ = [
@@ -79,3 +79,4 @@ __all__ = [
     "softmax_grad",
     "token_stats",
 ]
+pickling.store_under_public_names(globals())

@@ -1,6 +1,6 @@
 """The classic activations. NAME_grad(x, grad_output, ...) gives each one's gradients without autograd."""
 
-from softmaxx.ops.activations import (
+from softmaxx.ops.activations.pointwise import (
     abs,
     abs_grad,
     hard_tanh,
@@ -20,9 +20,9 @@ from softmaxx.ops.activations import (
     tanh,
     tanh_grad,
 )
-from softmaxx.ops.linear import linear, linear_grad
-from softmaxx.ops.maxout import maxout, maxout_grad
-from softmaxx.ops.rbf import rbf, rbf_grad
+from softmaxx.ops.activations.linear import linear, linear_grad
+from softmaxx.ops.activations.maxout import maxout, maxout_grad
+from softmaxx.ops.activations.rbf import rbf, rbf_grad
 
 __all__ = [
     "abs",

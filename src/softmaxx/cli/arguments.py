@@ -17,7 +17,7 @@ import softmaxx
 from softmaxx.cli import text
 from softmaxx.cpu.compiler import isa, jit
 from softmaxx.files import written_whole
-from softmaxx.frameworks.shapes import FLOATS
+from softmaxx.core.dtypes import FLOATS
 
 
 def _info() -> str:
@@ -28,7 +28,7 @@ def _info() -> str:
         "threads": softmaxx.get_num_threads(),
         "kernel cache": jit.cache_directory(),
         "python": platform.python_version(),
-        **{package: importlib.metadata.version(package) for package in ("numpy", "numba", "llvmlite")},
+        **{package: importlib.metadata.version(package) for package in ("numpy", "llvmlite")},
     }
     return "\n".join(f"{name}: {value}" for name, value in facts.items())
 

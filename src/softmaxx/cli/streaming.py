@@ -18,11 +18,13 @@ from numpy import ndarray
 from numpy.lib import format as npy
 from tqdm import tqdm
 
+from softmaxx.backends.dispatch import apply
+from softmaxx.core import shapes
+from softmaxx.core.dtypes import check_real, dtype_name, float_type, numpy_dtype
+from softmaxx.core.op import Op
 from softmaxx.files import written_whole
-from softmaxx.frameworks import Op, layouts, numpy, shapes
-from softmaxx.frameworks.numpy_inputs import float_type
 from softmaxx.ops import checks
-from softmaxx.ops.softmax import LOG_SOFTMAX, SOFTMAX
+from softmaxx.ops.softmax.softmax import LOG_SOFTMAX, SOFTMAX
 
 BLOCK_ENTRIES = 1 << 22
 MOST_PRINTED = 10_000
@@ -40,7 +42,7 @@ class _Stored:
     shape: tuple[int, int, int]
     dtype: np.dtype
 
-    def _stretches(self, block: Block, values: ndarray) -> Iterator[Any]:
+    def _stretches(self, block: Block, values: ndarray) -> Iterator[ndarray]:
         """Seeks to each contiguous stretch of a block, and yields the bytes that go with it."""
         (outer, part, inner), (_, length, width) = block, self.shape
         starts = [(outer[0], part[0])] if len(inner) == width else list(itertools.product(outer, part))
@@ -74,24 +76,24 @@ def _row_groups(outer: int, length: int, inner: int) -> Iterator[list[Block]]:
 
 def _results(op: Op, source: _Stored, blocks: list[Block], options: dict[str, Any], progress: Any) -> Iterator[ndarray]:
     def run(op: Op, values: ndarray, **more: ndarray) -> Any:
-        return numpy.apply(op, values, options | more, 1, None, None, True)
+        return apply(op, values, options | more, axis=1, keepdims=True)
 
     if len(blocks) == 1:
         yield run(op, source.read(blocks[0]))
         progress.update(math.prod(map(len, blocks[0])))
         return
-    parts, whole = op.in_parts, None
-    assert parts is not None
+    chunked, whole = op.chunked, None
+    assert chunked is not None
 
     def summaries() -> Iterator[tuple[ndarray, ndarray]]:
         for values in map(source.read, blocks):
-            yield values, parts.pack(*run(parts.summarise, values), options.get("temperature", 1.0))
+            yield values, chunked.pack(*run(chunked.summarise, values), options.get("temperature", 1.0))
             progress.update(values.size / 2)
 
     for _, own in summaries():
-        whole = own if whole is None else parts.merge(np.concatenate([whole, own], 1), (1,), True)
+        whole = own if whole is None else chunked.merge(np.concatenate([whole, own], 1), (1,), True)
     for values, own in summaries():
-        yield run(parts.write, values, share=parts.share(own, whole))
+        yield run(chunked.write, values, chunk_weight=chunked.chunk_weight(own, whole))
 
 
 def _entry_type(path: Path, stored: np.dtype, is_bfloat16: bool) -> np.dtype:
@@ -100,12 +102,10 @@ def _entry_type(path: Path, stored: np.dtype, is_bfloat16: bool) -> np.dtype:
     if stored == np.dtype("V2"):  # what numpy.save makes of bfloat16
         if not is_bfloat16:
             raise ValueError(f"{path} does not name its 2-byte type (V2); if it is bfloat16, add --dtype bfloat16")
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        return numpy_dtype("bfloat16")
     if is_bfloat16:
         raise ValueError(f"{path} holds {stored}; leave out --dtype, which is for a file whose header says V2")
-    shapes.check_real(str(path), layouts.type_name(stored))
+    check_real(str(path), dtype_name(stored))
     return stored
 
 

@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 from tqdm import tqdm
 
 import softmaxx as smx
+from softmaxx.core.dtypes import numpy_dtype
 
 # Kernels differ by how a short row ends; by whether the rows, or a row's exponentials, fit in the cache; and by axis.
 _SHORT = [(rows, length) for length in (17, 18, 20, 24, 32) for rows in (100, 100_000)]
@@ -20,7 +19,7 @@ def _labels(x: np.ndarray, axis: int) -> np.ndarray:
     return np.zeros(np.delete(x.shape, axis), np.int64)
 
 
-CALLS: dict[str, Callable[[np.ndarray, int], Any]] = {
+CALLS: dict[str, Callable[[np.ndarray, int], object]] = {
     "softmax": smx.softmax,
     "log_softmax": smx.log_softmax,
     "logsumexp": smx.logsumexp,
@@ -31,4 +30,4 @@ CALLS: dict[str, Callable[[np.ndarray, int], Any]] = {
 
 def warm_up(functions: Sequence[str], dtypes: Sequence[str]) -> None:
     for name, dtype, shape in tqdm([*itertools.product(functions, dtypes, _SHORT + _LONG + _OUTER)], disable=None):
-        CALLS[name](np.zeros(shape, dtype), 1 if len(shape) == 3 else -1)
+        CALLS[name](np.zeros(shape, numpy_dtype(dtype)), 1 if len(shape) == 3 else -1)

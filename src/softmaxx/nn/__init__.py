@@ -1,5 +1,6 @@
 """PyTorch modules. Those named as in torch.nn take its arguments, so only the import has to change."""
 
+from softmaxx import pickling
 from softmaxx.nn.activations import (
     RBF,
     Abs,
@@ -46,3 +47,4 @@ __all__ = [
     "StochasticBinary",
     "Tanh",
 ]
+pickling.store_under_public_names(globals())

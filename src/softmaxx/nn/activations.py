@@ -1,21 +1,21 @@
 """The activations as modules."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from softmaxx import activations
-from softmaxx.nn.drop_in import is_supported
+from softmaxx.core.types import ArrayLike
+from softmaxx.nn.drop_in import Device, is_supported
 
 # Ours would be no faster or more accurate, and quantisation and fusion know only PyTorch's own classes.
 Linear, ReLU, Hardtanh = torch.nn.Linear, torch.nn.ReLU, torch.nn.Hardtanh
 
 
 @torch.fx.wrap  # each of these is one node to torch.fx
-def _activate(name: str, input: Tensor, *settings: Any) -> Tensor:
+def _activate(name: str, input: Tensor, *settings: object) -> Tensor:
     return getattr(activations, name)(input, *settings)
 
 
@@ -98,7 +98,7 @@ class RBF(torch.nn.Module):
     """Radial basis units with learned `centers`, which start as standard normal draws."""
 
     def __init__(
-        self, in_features: int, out_features: int, gamma: Any = 1.0, device: Any = None, dtype: Any = None
+        self, in_features: int, out_features: int, gamma: ArrayLike = 1.0, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
         self.centers = torch.nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))

@@ -6,16 +6,12 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from softmaxx.frameworks.shapes import REALS
+from softmaxx.backends.torch.private import has_own_operators
+from softmaxx.core.dtypes import REALS
 
 _REAL_TYPES = frozenset(getattr(torch, name) for name in REALS)
 
-
-@torch.compiler.assume_constant_result
-def _has_own_operators(kind: type[Tensor]) -> bool:
-    """As DTensor does. The tensors that PyTorch traces with stand for plain ones."""
-    is_overridden = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return is_overridden and not kind.__module__.startswith("torch._subclasses")
+Device = torch.device | str | int | None
 
 
 def is_supported(*tensors: Tensor | None) -> bool:
@@ -26,7 +22,7 @@ def is_supported(*tensors: Tensor | None) -> bool:
             tensor.dtype in _REAL_TYPES
             and tensor.layout is torch.strided
             and not tensor.is_nested
-            and (type(tensor) is Tensor or not _has_own_operators(type(tensor)))
+            and (type(tensor) is Tensor or not has_own_operators(type(tensor)))
         )
         for tensor in tensors
     )

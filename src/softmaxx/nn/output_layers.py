@@ -1,21 +1,24 @@
 """Output layers for large vocabularies. Each holds its matrix, and gives the loss of hidden vectors and targets."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 import softmaxx
-from softmaxx.nn.drop_in import as_one_node
-from softmaxx.ops import checks, contrasts
-from softmaxx.ops.cross_entropy import IGNORED
-from softmaxx.ops.hierarchical import TreeLayer
-from softmaxx.ops.huffman import Tree
+from softmaxx.core.types import ArrayLike, Reduction
+from softmaxx.core.validation import IGNORED
+from softmaxx.nn.drop_in import Device, as_one_node
+from softmaxx.ops import checks
+from softmaxx.ops.output_layers import sampled_scores
+from softmaxx.ops.output_layers.counts import checked_counts
+from softmaxx.ops.output_layers.hierarchical import TreeLayer
+from softmaxx.ops.output_layers.huffman import Tree
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
-    """See `softmaxx.linear_cross_entropy`. The layer itself is `linear`, as in torch.nn's."""
+    """See `softmaxx.linear_cross_entropy`. The weights are in `module.linear`, as in torch.nn's."""
 
     weight: Tensor | None
 
@@ -25,9 +28,9 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         num_classes: int,
         *,
         bias: bool = False,
-        device: Any = None,
-        dtype: Any = None,
-        reduction: str = "mean",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        reduction: Reduction = "mean",
         weight: Tensor | None = None,
         ignore_index: int | None = None,
         label_smoothing: float = 0.0,
@@ -56,7 +59,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
 
 
 class _NoiseLoss(torch.nn.Module):
-    """`linear` gives every class's score. With `sparse`, its parameters get sparse gradients."""
+    """The weights are in `module.linear`. With `sparse`, its parameters get sparse gradients."""
 
     function: ClassVar[Callable[..., Tensor]]
 
@@ -68,9 +71,9 @@ class _NoiseLoss(torch.nn.Module):
         *,
         bias: bool = False,
         sparse: bool = False,
-        reduction: str = "mean",
-        device: Any = None,
-        dtype: Any = None,
+        reduction: Reduction = "mean",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.linear = torch.nn.Linear(in_features, len(noise), bias, device, dtype)
@@ -111,16 +114,16 @@ class HierarchicalSoftmax(TreeLayer, torch.nn.Module):
 
     def __init__(
         self,
-        counts: Any,
+        counts: ArrayLike,
         dim: int,
         *,
         sparse: bool = False,
-        reduction: str = "mean",
-        device: Any = None,
-        dtype: Any = None,
+        reduction: Reduction = "mean",
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._tree, self.sparse, self.reduction = Tree.from_counts(checks.counts(counts)), sparse, reduction
+        self._tree, self.sparse, self.reduction = Tree.from_counts(checked_counts(counts)[0]), sparse, reduction
         shape = self.num_classes - 1, checks.size("dim", dim)
         self.weight = torch.nn.Parameter(torch.zeros(shape, device=device, dtype=dtype))
 
@@ -131,7 +134,7 @@ class HierarchicalSoftmax(TreeLayer, torch.nn.Module):
         return as_one_node(self._loss, input, self.weight, target)
 
     def _loss(self, hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        return contrasts.loss(self._layer(hidden, weight), target, None, self._tree, self.reduction, self.sparse)
+        return sampled_scores.loss(self._layer(hidden, weight), target, None, self._tree, self.reduction, self.sparse)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self._tree.children, device="cpu")

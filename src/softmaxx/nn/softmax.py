@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import softmaxx
+from softmaxx.core.types import ArrayLike, Reduction
 from softmaxx.nn.drop_in import is_supported
 
 
@@ -65,7 +66,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 class DistillationLoss(torch.nn.Module):
     """temperature**2 * KL(teacher || student) over the last axis: see `softmaxx.distillation_loss`."""
 
-    def __init__(self, temperature: Any = 1.0, reduction: str = "mean") -> None:
+    def __init__(self, temperature: ArrayLike = 1.0, reduction: Reduction = "mean") -> None:
         super().__init__()
         self.temperature, self.reduction = temperature, reduction
 

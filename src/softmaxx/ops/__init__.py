@@ -1,1 +1,1 @@
-"""The public functions: signatures, documentation and argument checks."""
+"""The public functions, a folder a family. Each stands with its Op, its formula and its derivative."""

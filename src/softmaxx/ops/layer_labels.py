@@ -1,20 +1,28 @@
 """The labels of a layer's inputs and results, where its vectors or its matrix have any."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from softmaxx.frameworks.dispatch import framework_of, labels_of
+from softmaxx.backends.dispatch import backend_of, labels_of
+
+if TYPE_CHECKING:
+    from pandas import Index
+
+    from softmaxx.backends.labelled.alignment import Labelled
 
 
 class LayerLabels(NamedTuple):
     inputs: dict[str, Any]  # the vectors, the matrix and any bias, as given
-    vectors: Any  # these two are each a frameworks.labelled.Labelled, or None
+    vectors: Any  # these two are each a Labelled, or None; at least one is a Labelled
     matrix: Any
     class_axis: int  # of the matrix, which xarray may hold either way round
 
     @staticmethod
-    def of(inputs: dict[str, Any]) -> "LayerLabels | None":
+    def of(inputs: dict[str, Any]) -> LayerLabels | None:
         vectors, matrix, *_ = (labels_of(*each) for each in inputs.items())
         if vectors is None and matrix is None:
             return None
@@ -27,26 +35,26 @@ class LayerLabels(NamedTuple):
         if self.vectors is None:
             return x, self.matrix.values
         axes = [None, x.ndim - 1] if x.ndim else [None, None]
-        return self.vectors.values, self.vectors.line_up(name, matrix, axes, exact=axes)
+        return self.vectors.values, self.vectors.align(name, matrix, axes, exact=axes)
 
-    def classes(self) -> Any:
+    def classes(self) -> Index | None:
         """The labels of the matrix's rows, if it has any."""
         return self.matrix.indexes[self.class_axis] if self.matrix and self.matrix.indexes else None
 
-    def by_class(self, name: str, value: Any) -> Any:
+    def by_class(self, name: str, value: object) -> Any:
         axes = [self.class_axis]
-        return value if self.matrix is None else self.matrix.line_up(name, value, axes, exact=axes)
+        return value if self.matrix is None else self.matrix.align(name, value, axes, exact=axes)
 
     def by_row(self, name: str, value: Any, is_by_class: bool = False) -> Any:
         """With `is_by_class`, its last axis has an entry for each row of the matrix."""
         if self.vectors is None:
             axes = [*[None] * (np.ndim(value) - 1), self.class_axis]
-            return self.matrix.line_up(name, value, axes, exact=axes) if is_by_class else value
+            return self.matrix.align(name, value, axes, exact=axes) if is_by_class else value
         batch = self.vectors.values.shape[:-1]
         if is_by_class and self.matrix is not None:
             blank = np.broadcast_to(0, (*batch, self.matrix.values.shape[self.class_axis]))
-            return labels_of(name, self.on_rows(blank, True)).line_up(name, value, range(blank.ndim), [len(batch)])
-        return self.vectors.line_up(name, value, [*range(len(batch)), *[None] * (np.ndim(value) - len(batch))])
+            return labels_of(name, self.on_rows(blank, True)).align(name, value, range(blank.ndim), [len(batch)])
+        return self.vectors.align(name, value, [*range(len(batch)), *[None] * (np.ndim(value) - len(batch))])
 
     def on_rows(self, result: Any, is_by_class: bool) -> Any:
         if self.vectors is None:
@@ -68,7 +76,7 @@ class LayerLabels(NamedTuple):
             self._check_order_of_sparse()
         return of_vectors, of_matrix, of_bias
 
-    def on_classes(self, name: str, given: Any, gradient: Any) -> Any:
+    def on_classes(self, name: str, given: object, gradient: Any) -> Any:
         """The gradient of an input with an entry for each row of the matrix, with any labels that the input has."""
         if self.matrix is None or not gradient.ndim or labels_of(name, given) is None:
             return gradient
@@ -79,20 +87,20 @@ class LayerLabels(NamedTuple):
         (x_name, _), (name, _), *rest = self.inputs.items()
         features = self.vectors and self.vectors.indexes[-1]
         if self.class_axis or _differ(features, self.matrix.indexes[1]):
-            mend = f"give it a row for each class, and columns in the order of {x_name}'s"
-            raise ValueError(f"the gradient of {name} is sparse and has no labels; {mend}")
+            advice = f"give it a row for each class, and columns in the order of {x_name}'s"
+            raise ValueError(f"the gradient of {name} is sparse and has no labels; {advice}")
         if rest and (bias := labels_of(*rest[0])) and _differ(bias.indexes[0], self.classes()):
-            mend = f"put it in the order of {name}'s rows"
-            raise ValueError(f"the gradient of {rest[0][0]} is sparse and has no labels; {mend}")
+            advice = f"put it in the order of {name}'s rows"
+            raise ValueError(f"the gradient of {rest[0][0]} is sparse and has no labels; {advice}")
 
 
-def _differ(index: Any, other: Any) -> bool:
+def _differ(index: Index | None, other: Index | None) -> bool:
     return index is not None and other is not None and not index.equals(other)
 
 
-def _axis(labelled: Any, axis: int) -> tuple[Any, Any]:
+def _axis(labelled: Labelled, axis: int) -> tuple[Hashable, Index | None]:
     return labelled.title(axis), labelled.indexes[axis]
 
 
-def _like(given: Any, name: str, gradient: Any) -> Any:
-    return framework_of(type(given)).beside(given, f"the gradient of {name}", gradient)
+def _like(given: object, name: str, gradient: Any) -> Any:
+    return backend_of(given).asarray_like(f"the gradient of {name}", gradient, given)

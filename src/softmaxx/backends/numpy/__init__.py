@@ -1,0 +1,1 @@
+"""NumPy arrays, masked arrays and plain Python containers."""

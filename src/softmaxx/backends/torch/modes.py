@@ -1,0 +1,29 @@
+"""What PyTorch is doing with the operations that we run."""
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from softmaxx.backends.torch import private
+from softmaxx.backends.torch.private import are_transforms_active, dispatch_modes, is_in_forward_mode, is_jit_tracing
+
+
+def is_tracing_or_transformed() -> bool:
+    """Whether something must see each operation: a compiler, a tracer, a transform or forward-mode autograd."""
+    return (
+        is_dynamo_compiling()
+        or are_transforms_active()
+        or dispatch_modes() > 0
+        or is_jit_tracing()
+        or is_in_forward_mode()
+    )
+
+
+@private.constant_under_compile
+def is_exporting() -> bool:
+    """Traced directly, this is always True in PyTorch 2.11."""
+    return torch.compiler.is_exporting()
+
+
+def is_portable() -> bool:
+    """Whether the graph that is being made must run without softmaxx."""
+    return is_exporting() or (not is_dynamo_compiling() and is_jit_tracing())

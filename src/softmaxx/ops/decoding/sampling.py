@@ -1,0 +1,202 @@
+"""filter_logits and sample."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, SupportsIndex, TypedDict, Unpack, overload
+
+import numpy as np
+
+from softmaxx.backends.base import Backend
+from softmaxx.backends.dispatch import backend_of, labels_of
+from softmaxx.backends.formulas import Rows
+from softmaxx.backends.inputs import seeds_by_row
+from softmaxx.backends.vjp import Backward
+from softmaxx.core import kernels
+from softmaxx.core.op import OUT, Op, Result, Role
+from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operand, Rng, Shape
+from softmaxx.core.validation import NOTHING_TO_DRAW
+from softmaxx.ops import checks
+from softmaxx.ops.decoding import filters
+from softmaxx.ops.elementwise import Maths, fused
+from softmaxx.ops.softmax.formula import distribution
+
+_LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
+
+
+def _op(name: str, formula: Callable[..., list[Array]], *results: Result, **fields: Any) -> Op:
+    operands = filters.OPERANDS | {"draws": Role.PER_ROW, "uniforms": Role.LISTS}
+    results += (Result("fault", "total", "loss"),)  # whether any row has nothing to draw
+    return Op(name, operands, results, formula=formula, kernel=kernels.Sampling(), x_name="logits", mixes_rows=True, **fields)
+
+
+def _filter_logits(rows: Rows, x: Array, **operands: Any) -> list[Array]:
+    xp, (logits, temperature, is_faulty) = rows.xp, filters.filtered(rows, x, **operands)
+    top, is_finite = rows.max(logits), xp.isfinite(logits)
+
+    origin = xp.where(xp.isfinite(top) & (abs(top) / temperature > _LARGEST[rows.loss_dtype]), top, 0.0)
+    return [xp.where(is_finite, (xp.where(is_finite, logits, 0.0) - origin) / temperature, logits), xp.any(is_faulty)]
+
+
+@fused
+def _kept_gradient(m: Maths, x: Array, upstream: Array, divisor: Array) -> Array:
+    return m.where(x > -math.inf, upstream / divisor, m.where(x == x, 0.0, x))
+
+
+def _filter_vjp(backward: Backward, upstream: Array, of_fault: Array) -> Array:
+    result, temperature = backward.saved["out"], backward.saved.get("temperature", 1.0)
+    divisor = temperature + (temperature == 0)
+    lacks_axis = 0 < getattr(divisor, "ndim", 0) < result.ndim
+    return _kept_gradient(result, upstream=upstream, divisor=divisor[..., None] if lacks_axis else divisor)
+
+
+_FILTER = _op(
+    "filter_logits", _filter_logits, OUT._replace(dtype="loss"), vjps={"x": _filter_vjp}, saves={"x": ("out", "temperature")}
+)
+
+
+def filter_logits(
+    logits: Input[ArrayT],
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    min_keep: ArrayLike = 1,
+    where: ArrayLike | None = None,
+) -> ArrayT:
+    """logits / temperature, with -inf for each entry of the last axis that the filters drop.
+
+    They apply in the order of the arguments, and each is a scalar or one per row. Among equal logits, the lowest
+    index is kept first.
+
+    Args:
+        temperature: 0 or more. At 0, only the first maximum is kept, with its own value.
+        top_k: Keep exactly this many. 0 or -1 keeps all.
+        top_p: Keep the fewest most likely entries whose share of what is left reaches this. 1 keeps all.
+        min_p: Keep entries that are at least this times as likely as the most likely.
+        min_keep: None of those three leaves fewer entries than this.
+        where: Booleans that broadcast. An entry counts as -inf where this is False.
+
+    Returns:
+        Logits, in float32 for a half type. A row that would overflow is shifted down, which leaves its softmax alone.
+
+    Raises:
+        ValueError: If a row has NaN or nothing to draw.
+
+    >>> smx.filter_logits([3.0, 1.0, 2.0], temperature=0.5, top_k=2)
+    array([  6., -inf,   4.])
+    """
+    x = checks.vocabulary(logits)
+    backend, operands = backend_of(x), filters.operands_of(x, where, (temperature, top_k, top_p, min_p, min_keep))
+    result, fault = backend.apply(_FILTER, x, operands, axis=-1)
+    if (is_faulty := backend.peek(fault)) is None and backend.is_deferred(result):
+        result = checks.checked(result, lambda each: each == each, NOTHING_TO_DRAW)
+    elif is_faulty:
+        raise filters.fault(x, where, np.isnan(checks.host_array("logits", result)[..., 0]))
+    return result
+
+
+def _sample(
+    gives_logs: bool, rows: Rows, x: Array, uniforms: Array, draws: Operand, ids: Array | None = None, **operands: Any
+) -> list[Array]:
+    xp, backend, (logits, temperature, is_faulty) = rows.xp, rows.backend, filters.filtered(rows, x, **operands)
+    found = distribution(rows, logits, temperature)
+    if ids is None:
+        reached = xp.cumsum(backend.cast(found.p, "float64"), -1)
+        drawn = backend.searchsorted(reached, backend.cast(uniforms, "float64") * reached[..., -1:])
+        # A device may add in any order, so that the sum can seem to rise at an entry of probability 0.
+        is_possible = backend.take_along_rows(found.p, xp.clip(drawn, 0, x.shape[-1] - 1)) > 0
+        ids = xp.where(is_faulty, -1, xp.where(is_possible, drawn, xp.argmax(found.p, -1)[..., None]))
+    logs = [backend.take_along_rows(found.log_p, xp.clip(ids, 0, None))] if gives_logs else []
+    return [ids, *logs, xp.any(is_faulty)]
+
+
+_IDS, _LOG_PROBS = Result("ids", "lists", "index"), Result("log_probs", "lists", "loss")
+_SAMPLE = _op("sample", functools.partial(_sample, False), _IDS)
+_SAMPLE_WITH_LOGS = _op("sample_with_logs", functools.partial(_sample, True), _IDS, _LOG_PROBS)
+
+
+class _Options(TypedDict, total=False):
+    temperature: ArrayLike
+    top_k: ArrayLike | None
+    top_p: ArrayLike | None
+    min_p: ArrayLike | None
+    min_keep: ArrayLike
+    where: ArrayLike | None
+    num_samples: SupportsIndex | None
+    rng: Rng
+
+
+@overload
+def sample(logits: Input[ArrayT], *, return_log_prob: Literal[False] = ..., **options: Unpack[_Options]) -> ArrayT: ...
+@overload
+def sample(logits: Input[ArrayT], *, return_log_prob: Literal[True], **options: Unpack[_Options]) -> tuple[ArrayT, ArrayT]: ...
+def sample(
+    logits: Input[ArrayT],
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    min_keep: ArrayLike = 1,
+    where: ArrayLike | None = None,
+    num_samples: SupportsIndex | None = None,
+    return_log_prob: bool = False,
+    rng: Rng = None,
+) -> ArrayT | tuple[ArrayT, ArrayT]:
+    """Draw along the last axis from softmax(filter_logits(logits, ...)), exactly and with no sort.
+
+    Args:
+        temperature, top_k, top_p, min_p, min_keep, where: As in `filter_logits`, which raises alike.
+        num_samples: Draw so many from each row, with replacement, along a new last axis.
+        return_log_prob: Also return each draw's log-probability under the filtered distribution.
+        rng: A seed or a NumPy Generator; for tensors also a torch.Generator, and by default `torch.manual_seed`'s;
+            for JAX a key. A list or an array has one for each row.
+
+    Returns:
+        An int64 index for each row.
+
+    >>> smx.sample([[0.0, 9.0, 1.0], [9.0, 0.0, 1.0]], top_p=0.9, rng=0)
+    array([1, 0])
+    """
+    x, draws = checks.vocabulary(logits), 1 if num_samples is None else checks.size("num_samples", num_samples)
+    backend, operands = backend_of(x), filters.operands_of(x, where, (temperature, top_k, top_p, min_p, min_keep))
+    operands["uniforms"], operands["draws"] = _uniforms(backend, x, (*x.shape[:-1], draws), rng), float(draws)
+    *results, fault = backend.apply(_SAMPLE_WITH_LOGS if return_log_prob else _SAMPLE, x, operands, -1)
+    if (is_faulty := backend.peek(fault)) is None:
+        results = _checked_draws(*results)
+    elif is_faulty:
+        raise filters.fault(x, where, checks.host_array("ids", results[0])[..., 0] < 0)
+    if num_samples is None:
+        results = [_first(each) for each in results]
+    return (results[0], results[1]) if return_log_prob else results[0]
+
+
+def row_seeds(rng: Rng, batch_shape: Shape) -> list[Rng] | None:
+    """One for each entry of the first axis, or None if there is just one for all."""
+    seeds = None if rng is None or type(rng) is int else seeds_by_row(rng)
+    if seeds is not None and batch_shape[:1] != (len(seeds),):
+        raise ValueError(f"rng has {len(seeds)} entries; pass one for each row, in shape {batch_shape}")
+    return seeds
+
+
+def _uniforms(backend: Backend[Any], like: Array, shape: Shape, rng: Rng) -> Array:
+    if not (seeds := row_seeds(rng, shape[:-1])):
+        return backend.uniforms(shape, rng if seeds is None else 0, like)
+    parts = [_uniforms(backend, like, shape[1:], each) for each in seeds]
+    return backend_of(parts[0]).xp.stack(parts)
+
+
+def _checked_draws(ids: Array, *log_probs: Array) -> list[Any]:
+    """Either result may be all that a compiled program uses, so each is checked."""
+    if not backend_of(ids).is_deferred(ids) or labels_of("ids", ids):  # class_labels.to_ids checks those
+        return [ids, *log_probs]
+    logs = [checks.checked(each, lambda values: values == values, NOTHING_TO_DRAW) for each in log_probs]
+    return [checks.checked(ids, lambda each: each >= 0, NOTHING_TO_DRAW, -1), *logs]
+
+
+def _first(lists: Array) -> Any:
+    if (labelled := None if type(lists) is np.ndarray else labels_of("ids", lists)) is not None:
+        return labelled.relabelled(_first(labelled.values), range(lists.ndim - 1))
+    return lists[..., 0] if lists.ndim > 1 else lists[0]

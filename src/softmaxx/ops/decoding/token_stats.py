@@ -1,0 +1,107 @@
+"""What a language model's logits say about each token."""
+
+import math
+from typing import Generic, NamedTuple, SupportsIndex
+
+from softmaxx.backends.dispatch import backend_of, unlabelled
+from softmaxx.backends.formulas import Rows
+from softmaxx.backends.vjp import Backward
+from softmaxx.core import kernels
+from softmaxx.core.op import Op, Result, Role
+from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operand
+from softmaxx.core.validation import IGNORED
+from softmaxx.ops import checks
+from softmaxx.ops.losses.cross_entropy import explain_nan
+from softmaxx.ops.losses.cross_entropy_ops import CROSS_ENTROPY
+from softmaxx.ops.losses.information import ENTROPY
+from softmaxx.ops.losses.reductions import LOSSES
+from softmaxx.ops.softmax.formula import distribution, ranking
+from softmaxx.ops.softmax.gradients import temperature_vjp
+from softmaxx.ops.softmax.softmax import LOGSUMEXP_GRAD
+
+
+class TokenStats(NamedTuple, Generic[ArrayT]):
+    """What `token_stats` returns."""
+
+    log_prob: ArrayT | None  # of the target; None without one
+    entropy: ArrayT
+    logsumexp: ArrayT
+    top_ids: ArrayT | None  # these two have a last axis of top_k, best first; None if that is 0
+    top_log_probs: ArrayT | None
+
+
+def _formula(rows: Rows, x: Array, temperature: Operand = 1.0, **given: Array) -> list[Array]:
+    xp, found, take = rows.xp, distribution(rows, x, temperature), rows.backend.take_along_rows
+    logs = xp.where(found.is_impossible, -math.inf, found.log_p)
+    results = [rows.sum(found.p * -found.log_p), found.logsumexp]
+    if "target" in given:
+        target = given["target"]
+        is_class = (target >= 0) & (target < x.shape[-1])
+        log_prob = xp.where(is_class, take(logs, xp.where(is_class, target, 0)), math.nan)
+        results.append(xp.where(target == IGNORED, 0.0, log_prob))
+    if "ranks" in given:
+        ids = given["top_ids"] if "top_ids" in given else ranking(rows, x)[..., : given["ranks"].shape[-1]]
+        results += [ids, take(logs, ids)]
+    return results
+
+
+def _vjp(backward: Backward, of_entropy: Array, of_logsumexp: Array, of_log_prob: Array | None = None) -> Array:
+    x, operands = backward.saved["x"], checks.present(temperature=backward.saved.get("temperature"))
+    gradient = backward.apply(ENTROPY.grad, x, operands | {"grad_scale": of_entropy})
+    gradient = gradient + backward.apply(LOGSUMEXP_GRAD, x, operands | {"grad_scale": of_logsumexp})
+    if of_log_prob is None:
+        return gradient
+    labels = {"target": backward.saved["target"], "ignore_index": float(IGNORED), "grad_scale": of_log_prob}
+    return gradient - backward.apply(CROSS_ENTROPY[True]["none"].grad, x, labels | operands)
+
+
+_OPERANDS = dict.fromkeys(("temperature", "ignore_index", "top_k"), Role.PER_ROW)
+_OPERANDS |= {"target": Role.LABELS, "ranks": Role.LISTS}
+_ALWAYS = LOSSES, Result("logsumexp", "rows", "loss")
+_BEST = Result("top_ids", "lists", "index"), Result("top_log_probs", "lists", "loss")
+_OPS = {
+    (has_target, has_best): Op(
+        "token_stats" + "_of_target" * has_target + "_with_best" * has_best,
+        _OPERANDS,
+        _ALWAYS + (Result("log_prob", "rows", "loss"),) * has_target + _BEST * has_best,
+        formula=_formula,
+        kernel=kernels.TokenStats(),
+        vjps={} if has_best else {"x": _vjp, "temperature": temperature_vjp},
+        x_name="logits",
+    )
+    for has_target in (False, True)
+    for has_best in (False, True)
+}
+
+
+def token_stats(
+    logits: Input[ArrayT], target: ArrayLike | None = None, *, top_k: SupportsIndex | None = 0, temperature: ArrayLike = 1.0
+) -> TokenStats[ArrayT]:
+    """Statistics of softmax(logits / temperature) over the last axis, with nothing of the logits' size allocated.
+
+    Args:
+        target: A label for each row, whose log-probability is wanted. A label of -100 gives 0.
+        top_k: How many of the most likely entries to list. Among equals, the lowest index comes first.
+        temperature: Finite and above 0. A scalar, or one per row.
+
+    Returns:
+        A TokenStats, in float32 for half-type logits. All but the ids are differentiable.
+
+    >>> stats = smx.token_stats([[0.0, 2.0, 1.0]], [1], top_k=2)
+    >>> stats.log_prob.round(3), stats.top_ids
+    (array([-0.408]), array([[1, 2]]))
+    """
+    x, count = checks.vocabulary(logits), 0 if top_k is None else checks.integer("top_k", top_k)
+    if count < 0 or count > x.shape[-1]:
+        raise ValueError(f"top_k is {count}; pass a count from 0 to the {x.shape[-1]} entries of a row")
+    operands = checks.positive("temperature", temperature, x)
+    if target is not None:
+        labels = checks.array("target", checks.class_positions("target", target, x, -1)[0], x)
+        operands |= {"target": checks.checked_ids("target", labels, x.shape[-1], IGNORED), "ignore_index": float(IGNORED)}
+    if count:
+        values = unlabelled("logits", x)
+        operands |= {"ranks": backend_of(values).arange(count, values), "top_k": float(count)}
+    entropy, total, *rest = backend_of(x).apply(_OPS[target is not None, count > 0], x, operands, axis=-1)
+    if target is not None:
+        explain_nan(rest[0], x, operands, -1)
+    return TokenStats(None if target is None else rest[0], entropy, total, *(rest[-2:] if count else (None, None)))

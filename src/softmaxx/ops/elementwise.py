@@ -1,0 +1,132 @@
+"""Turns a function of one entry into an Op. The same few lines are compiled into the kernel, and run as the formula.
+
+Such a function is `function(m, x, **parameters)`. It may use arithmetic, comparisons, `abs` and the methods of `m`,
+a Maths. Its values are arrays in the formula and vectors in the kernel, which is why it cannot use `if` on them.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from softmaxx.backends.dispatch import backend_of
+from softmaxx.backends.formulas import Rows
+from softmaxx.backends.vjp import Backward
+from softmaxx.core import kernels
+from softmaxx.core.op import Op, Role
+from softmaxx.core.types import Array, Operand, Operands
+
+Pointwise = Callable[..., Array]
+
+
+class Maths:
+    """On arrays. The kernel has its own, VectorMaths. All of these pass NaN on."""
+
+    def __init__(self, rows: Rows, x: Array) -> None:
+        self.backend, self.xp, self.x = rows.backend, rows.xp, x
+
+    def where(self, condition: Array, chosen: Operand, otherwise: Operand) -> Array:
+        return self.xp.where(condition, chosen, otherwise)
+
+    def indicator(self, condition: Array) -> Array:
+        return self.where(condition, self.xp.ones_like(self.x), 0.0)
+
+    def maximum(self, x: Array, floor: Operand) -> Array:
+        return self.where(x <= floor, floor, x)
+
+    def minimum(self, x: Array, ceiling: Operand) -> Array:
+        return self.where(x >= ceiling, ceiling, x)
+
+    def exp_neg_abs(self, x: Array, rate: Operand | None = None) -> Array:
+        """exp(-rate * |x|). At 0, its derivative is that of the left side, which `maximum` takes too."""
+        return self.xp.exp(self.where(x > 0, -x, x) * (1.0 if rate is None else rate))
+
+    def exp(self, x: Array) -> Array:
+        """A result near the top of the range, or above it, is only known to be huge."""
+        return self.xp.exp(x)
+
+    def log1p(self, x: Array) -> Array:
+        """For x from 0 to 1."""
+        return self.xp.log1p(x)
+
+    def tanh(self, x: Array) -> Array:
+        return self.xp.tanh(x)
+
+    def bernoulli(self, chance: Array, seed: Array) -> Array:
+        """1 with this chance, else 0. Its derivative is that of its mean."""
+        places = self.backend.arange(math.prod(chance.shape), chance).reshape(chance.shape)
+        zero = chance - self.backend.stop_gradient(chance)
+        return self.where(self.backend.hashed_uniforms(seed, places) < chance, zero + 1, zero)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    """A function, or the product of a derivative with `grad_output`."""
+
+    function: Pointwise
+    is_derivative: bool = False
+
+    def __call__(self, m: Maths, x: Array, grad_output: Operand = 1.0, **parameters: Operand) -> Array:
+        value = self.function(m, x, **parameters)
+        return m.where(x != x, x, m.where(value == 0, 0.0, grad_output) * value) if self.is_derivative else value
+
+    def formula(self, rows: Rows, x: Array, **operands: Operand) -> list[Array]:
+        return [self(Maths(rows, x), x, **operands)]
+
+    def __repr__(self) -> str:
+        """Part of the kernel cache's key, so it must be the same in every process."""
+        return f"{self.function.__module__}.{self.function.__qualname__} {self.is_derivative}"
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.function.__code__.co_varnames[2 : self.function.__code__.co_argcount]
+
+    def op(self, name: str, **fields: Any) -> Op:
+        roles = {each: Role.SEED if each == "seed" else Role.BROADCAST for each in (*self.parameters, "grad_output")}
+        return Op(name, roles, kernel=kernels.Elementwise(self), formula=self.formula, **fields)
+
+
+class Activation:
+    """The ops of a function and of its derivative. If that can read the result in place of x, autograd can free x."""
+
+    def __init__(
+        self, function: Pointwise, derivative: Pointwise, reads_result: bool = False, computes_in_float64: bool = False
+    ) -> None:
+        name = function.__name__.strip("_") + "_in_float64" * computes_in_float64
+        body, source = _Body(derivative, is_derivative=True), "out" if reads_result else "x"
+        parameters = body.parameters
+
+        def vjp(backward: Backward, upstream: Array) -> Array:
+            settings = {name: backward.saved[name] for name in parameters if name in backward.saved}
+            return backward.apply(self.grad, backward.saved[source], {"grad_output": upstream, **settings})
+
+        self.grad = body.op(f"{name}_grad", computes_in_float64=computes_in_float64)
+        self.value = _Body(function).op(
+            name, vjps={"x": vjp}, saves={"x": (source, *parameters)}, computes_in_float64=computes_in_float64
+        )
+
+
+def fused(function: Pointwise) -> Callable[..., Array]:
+    """A function of arrays that takes one pass over them, for a step of some VJP. The rest broadcast to x."""
+    op = _Body(function).op(function.__name__.strip("_"))
+    return lambda x, **operands: run(op, x, operands, None)
+
+
+def run(op: Op, x: object, operands: Operands, out: object) -> Any:
+    return backend_of(x).apply(op, x, operands, (), None, out)
+
+
+def _copy(m: Maths, x: Array) -> Array:
+    return x
+
+
+def _copy_derivative(m: Maths, x: Array) -> Array:
+    return m.indicator(x == x)
+
+
+_COPY = Activation(_copy, _copy_derivative)
+
+
+def copied(result: object, dtype: str | None, out: object) -> Any:
+    """For a function that cannot write to `out` itself. It gets the usual checks."""
+    return backend_of(result).apply(_COPY.value, result, {}, dtype=dtype, out=out)

@@ -1,0 +1,1 @@
+"""Losses and other functions of the distribution of a row."""

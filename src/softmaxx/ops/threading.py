@@ -1,0 +1,26 @@
+"""The thread count."""
+
+from typing import SupportsIndex
+
+from softmaxx.cpu.runtime import threads
+from softmaxx.ops import checks
+
+
+def set_num_threads(n: SupportsIndex) -> None:
+    """Let each call use at most `n` threads, the caller's included. Results do not depend on it.
+
+    >>> smx.set_num_threads(1)
+    """
+    count = checks.integer("n", n)
+    if not 1 <= count <= threads.MAX_THREADS:
+        raise ValueError(f"n is {count}; pass a thread count from 1 to {threads.MAX_THREADS}")
+    threads.set_count(count)
+
+
+def get_num_threads() -> int:
+    """The most threads that a call uses. The default follows CPU affinity, container quota and OMP_NUM_THREADS.
+
+    >>> smx.get_num_threads() >= 1
+    True
+    """
+    return threads.count
