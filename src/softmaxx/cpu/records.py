@@ -1,9 +1,6 @@
 """What Python and the machine code both know: the layout of the memory they share, and kernel variants."""
 
-from collections.abc import Hashable
-from typing import Literal, NamedTuple
-
-from softmaxx.core.iteration import Direction
+from typing import NamedTuple
 
 WORD = 8
 WORKSPACE_BYTES = 5 << 19  # each thread's scratch memory; pages it never touches cost nothing
@@ -13,43 +10,9 @@ KERNEL_TABLES = 4  # a kernel's own; one for each block follows
 RUN = 4  # vectors that a sweep handles at once
 BAND_ACROSS = 3 * RUN  # columns that a sweep across a wide tile streams at once
 MAX_OPERANDS = 16
-PANEL_VECTORS = 2  # how many vectors of centres the distance kernel holds at once
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
 LINE_BYTES = 128  # two cache lines, which some processors fetch as a pair
-
-# The data fits the nearer caches; or the next rows or the next columns need prefetching; or the columns do, and the
-# result is also written past the caches.
-Traffic = Literal["cached", "rows ahead", "columns ahead", "streamed"]
-Access = Literal["adjacent", "repeated", "strided"]
-
-
-class Operand(NamedTuple):
-    name: str
-    dtype: str  # NumPy's code, with byte order, or "bfloat16" or "swapped bfloat16"
-    access: Access  # how the lanes of one vector lie in memory
-    per_row: bool
-
-
-class Variant(NamedTuple):
-    """All that is fixed when a kernel is compiled."""
-
-    options: Hashable
-    compute: str
-    direction: Direction
-    stashes: bool  # a tile's exponentials fit in the workspace
-    operands: tuple[Operand, ...]
-    traffic: Traffic
-    last_columns: int  # for packed rows: a power of two that covers the columns in their last vector
-
-
-class MatrixVariant(NamedTuple):
-    """The same for a kernel on whole matrices."""
-
-    job: str
-    compute: str
-    matrix: Operand | None = None  # the one that may have any type and strides
-    width: int = 0  # of its rows, which are then held in registers
 
 
 class Plan(NamedTuple):

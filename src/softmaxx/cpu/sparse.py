@@ -7,8 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import grouping, matrices
+from softmaxx.core import kernels
+from softmaxx.core.iteration import ArrayLayout
+from softmaxx.cpu import grouping
 from softmaxx.cpu.runtime.threads import ThreadConfig
+from softmaxx.cpu.tiling import matrices
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +34,7 @@ class SparseRows:
         places = np.empty(self._ids.shape, np.int64)
         places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(np.diff(bounds))
         values = np.zeros((len(rows) - absent, self._vectors.shape[1]), self._vectors.dtype)
-        matrices.add_to_rows(self._crew, values, places, self._scales, self._vectors, 1.0)
+        add_to_rows(self._crew, values, places, self._scales, self._vectors, 1.0)
         rows.flags.writeable = False  # a kernel will follow them
         return rows[absent:], values.reshape(len(values), *self.shape[1:])
 
@@ -65,10 +68,48 @@ class SparseRows:
         terms = of_pairs(self.shape, crew, *self._summed) if summed else self
         table = matrix if matrix.ndim == 2 else matrix[:, None]
         vectors = terms._vectors.astype(np.float64, copy=False) if matrix.itemsize == 8 else terms._vectors
-        matrices.add_to_rows(crew, table, terms._ids, terms._scales, vectors, factor)
+        add_to_rows(crew, table, terms._ids, terms._scales, vectors, factor)
 
 
 def of_pairs(shape: tuple[int, ...], crew: ThreadConfig, rows: ndarray, values: ndarray) -> SparseRows:
     """From row numbers, which may repeat, and a float32 or float64 row of values for each."""
     vectors = values if values.ndim == 2 else values[:, None]
     return SparseRows(shape, crew, rows[None], np.ones((1, len(rows)), values.dtype), vectors)
+
+
+def _run(kernel, crew, **arrays):
+    layouts = [ArrayLayout(name, each.shape, each.strides, each.dtype) for name, each in arrays.items()]
+    matrices.bind(kernel, layouts, crew)(*arrays.values())
+    return list(arrays.values())[-1]
+
+
+def dots(crew, matrix, ids, vectors):
+    return _run(kernels.GatherDot(), crew, x=vectors, matrix=matrix, ids=ids, scores=np.empty(ids.shape, vectors.dtype))
+
+
+def mixtures(crew, matrix, ids, scales):
+    out = np.empty((ids.shape[1], matrix.shape[1]), scales.dtype)
+    return _run(kernels.GatherSum(), crew, x=scales, matrix=matrix, ids=ids, out=out)
+
+
+def add_to_rows(crew, matrix, ids, scales, vectors, factor):
+    _run(kernels.ScatterAdd(True), crew, x=vectors, ids=ids, scales=scales, factor=np.array(factor), out=matrix)
+
+
+def walk_tree(job, crew, matrix, children, vectors, picks, seed=0.0):
+    ids, logs = np.empty((len(vectors), picks), np.int64), np.empty((len(vectors), picks))
+    kernel = kernels.TreeTopK() if job == "best" else kernels.TreeSample()
+    _run(kernel, crew, x=vectors, matrix=matrix, children=children, seed=np.array(seed), ids=ids, log_probs=logs)
+    return ids, logs
+
+
+def draw_aliases(crew, buckets, seed, shape):
+    ids = np.empty(shape, np.int64)
+    table = {"chances": buckets[:, 0], "aliases": buckets[:, 1]}
+    _run(kernels.AliasSample(), crew, x=np.array(seed), **table, ids=ids.reshape(1, -1))
+    return ids
+
+
+def squared_distances(crew, points, centers):
+    out = np.empty((len(points), len(centers)), points.dtype)
+    return _run(kernels.SquaredDistances(), crew, x=points, centers=centers, out=out)

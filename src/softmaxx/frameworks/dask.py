@@ -180,7 +180,7 @@ def _summarise(parts: InParts, task: Any, temperature: Any, *values: Any) -> Any
 
 
 def _write_part(parts: InParts, task: Any, own: Any, total: Any, *values: Any) -> Any:
-    return task(parts.write, *values, share=parts.share(own, total))
+    return task(parts.write, *values, chunk_weight=parts.share(own, total))
 
 
 def _meta_of(result: Result, x: Any, geometry: shapes.Geometry) -> np.ndarray:

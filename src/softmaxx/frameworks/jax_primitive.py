@@ -101,7 +101,7 @@ def _bind(call: Call, inputs: tuple[shapes.Input, ...], default_float: str, thre
         layouts.Array(name, shape, layouts.c_strides(shape, np.dtype(kind)), np.dtype(kind))
         for name, shape, kind in inputs
     ]
-    bind_kernel = functools.partial(calls.bind, crew=threads.ThreadConfig(thread_count))
+    bind_kernel = functools.partial(calls.bind, threads=threads.ThreadConfig(thread_count))
     return layouts.bind(call.op, arrays, call.axis, call.dtype, call.keepdims, default_float, bind_kernel)
 
 

@@ -122,7 +122,7 @@ def bind(
 
 def bind_on_cpu(crew: threads.ThreadConfig, op: Op, *call: Any) -> Binding | None:
     """As `bind`, but `run` finds its own memory for a scratch result."""
-    binding = bind(op, *call, bind_kernel=functools.partial(calls.bind, crew=crew))  # type: ignore[misc]
+    binding = bind(op, *call, bind_kernel=functools.partial(calls.bind, threads=crew))  # type: ignore[misc]
     if binding is None or not op.results[-1].is_scratch:
         return binding
     run, (*results, scratch) = binding

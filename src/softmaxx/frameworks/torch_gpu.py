@@ -41,13 +41,13 @@ def has_kernel(program: str, device: torch.device) -> bool:
         return False
     from softmaxx.gpu import calls
 
-    return program in calls.FAMILIES
+    return calls.supports(program)
 
 
 def scan(call: Call, values: Sequence[Any]) -> tuple[Key, Sequence[Any]] | None:
     """The call's key and operands, if there is a kernel for it. All tensors must be on one device."""
     device = values[0].device
-    if not has_kernel(call.op.kernel.program, device):
+    if not has_kernel(call.op.kernel, device):
         return None
     if not all(type(value) is float or address_of(value) for value in values):
         return None

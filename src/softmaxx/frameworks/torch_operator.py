@@ -16,7 +16,7 @@ def kernels_for(x: Tensor) -> Any:
 
 
 def has_kernel(call: Call, x: Tensor) -> bool:
-    return x.is_cpu or torch_gpu.has_kernel(call.op.kernel.program, x.device)
+    return x.is_cpu or torch_gpu.has_kernel(call.op.kernel, x.device)
 
 
 def evaluate(call: Call, *values: Any) -> tuple[Tensor, ...]:

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 
 from softmaxx.core.iteration import Argument, Layout
-from softmaxx.core.kernels import Kernel
+from softmaxx.core.kernels import CrossEntropy, Kernel, Softmax, SoftmaxGrad
 from softmaxx.gpu import cross_entropy, gradients, softmax, sweeps
 from softmaxx.gpu.tiles import Operands, Setup
 
-FAMILIES = {"softmax": softmax, "gradients": gradients, "cross_entropy": cross_entropy}
+FAMILIES: dict[type[Kernel], ModuleType] = {Softmax: softmax, SoftmaxGrad: gradients, CrossEntropy: cross_entropy}
 
 RESIDENT_BYTES = 128 << 10  # half of a multiprocessor's registers
 CHUNK_BYTES = 32 << 10  # of a longer row
@@ -106,6 +106,12 @@ class Launcher:
         return divisors
 
 
+def supports(kernel: Kernel) -> bool:
+    if isinstance(kernel, Softmax):
+        return not kernel.is_chunk and kernel.output != "summary"
+    return type(kernel) in FAMILIES
+
+
 def bind(kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], chip: Chip) -> Launcher:
     by_name = {argument.name: argument for argument in arguments}
     per_entry = {name: argument.dtype.itemsize for name, argument in by_name.items() if not argument.per_row}
@@ -115,7 +121,9 @@ def bind(kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[
     results = [
         each for each in arguments if each.name in ("out", "logsumexp", "losses", "loss") and not each.is_scratch
     ]
-    is_rough = kernel.options == "approx" or all(result.dtype.itemsize == 2 for result in results)
+    output = kernel.output if isinstance(kernel, Softmax) else None
+    is_approximate = isinstance(kernel, Softmax) and kernel.is_approximate
+    is_rough = is_approximate or all(result.dtype.itemsize == 2 for result in results)
     has_many_chunks = division.chunks_per_part * division.parts > 1
     is_long = has_many_chunks or division.width > (8 if layout.direction == "across" else 256)
     setup = Setup(
@@ -125,7 +133,8 @@ def bind(kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[
         width=division.width,
         widens_sums=is_long and compute.itemsize == 4 and not is_rough,
         is_rough=is_rough and compute.itemsize == 4,
-        writes_logs=kernel.options == "log",
+        writes_logs=output == "logs" or kernel == SoftmaxGrad(is_log=True),
+        is_logsumexp_grad=output == "logsumexp_grad",
     )
 
     def in_elements(dimensions: Any, position: int) -> tuple[int, ...]:
@@ -133,10 +142,10 @@ def bind(kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[
 
     kept, reduced = (tuple(size for size, _ in dimensions) for dimensions in (layout.kept, layout.reduced))
     return Launcher(
-        FAMILIES[kernel.program],
+        FAMILIES[type(kernel)],
         division,
         Setup(*map(tl.constexpr, setup)),
         (kept, reduced, math.prod(reduced)),
         {name: (in_elements(layout.kept, i), in_elements(layout.reduced, i)) for i, name in enumerate(by_name)},
-        _tiles(layout, WEIGHT_TILE_ROWS) if kernel.options == "mean" else 0,
+        _tiles(layout, WEIGHT_TILE_ROWS) if kernel == CrossEntropy("mean") else 0,
     )

@@ -30,7 +30,7 @@ def write(tile: Tile, found: Distribution, logits: Block, columns: Block) -> Blo
         results = -statistics.gaps(tile, logits, found.top) - tl.where(
             found.total != found.total, float("nan"), found.log_sum
         )
-    elif tile.operands.grad_scale is not None:
+    elif tile.setup.is_logsumexp_grad:
         scale = per_row(tile, tile.operands.grad_scale, 1.0) / per_row(tile, tile.operands.temperature, 1.0)
         results = statistics.scaled_probabilities(tile, logits, found, scale)
     else:  # no exponential exceeds the top's, which is exactly UNIT, so no probability exceeds 1

@@ -41,6 +41,7 @@ class Setup(NamedTuple):
     widens_sums: Any  # a thread holds so much of a row that float32 would drift
     is_rough: Any  # every result is of a half type, or may be approximate
     writes_logs: Any
+    is_logsumexp_grad: Any
 
 
 class Tile(NamedTuple):

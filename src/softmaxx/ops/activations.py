@@ -12,11 +12,11 @@ from softmaxx.ops.curves import Activation, Maths, run
 
 
 def _step(m: Maths, x: Any, threshold: Any) -> Any:
-    return m.where(x == x, m.flag(x >= threshold), x + threshold)
+    return m.where(x == x, m.indicator(x >= threshold), x + threshold)
 
 
 def _step_slope(m: Maths, x: Any) -> Any:
-    return m.flag(x != x)
+    return m.indicator(x != x)
 
 
 _STEP = Activation(_step, _step_slope)
@@ -33,11 +33,11 @@ def step_grad(x: Any, grad_output: Any = 1.0, *, out: Any = None) -> Any:
 
 
 def _relu(m: Maths, x: Any) -> Any:
-    return m.at_least(x, 0.0)
+    return m.maximum(x, 0.0)
 
 
 def _relu_slope(m: Maths, x: Any) -> Any:
-    return m.flag(x > 0)
+    return m.indicator(x > 0)
 
 
 _RELU = Activation(_relu, _relu_slope, slope_reads="out")
@@ -58,7 +58,7 @@ def _abs(m: Maths, x: Any) -> Any:
 
 
 def _abs_slope(m: Maths, x: Any) -> Any:
-    return m.flag(x > 0) - m.flag(x < 0)
+    return m.indicator(x > 0) - m.indicator(x < 0)
 
 
 _ABS = Activation(_abs, _abs_slope)
@@ -75,11 +75,11 @@ def abs_grad(x: Any, grad_output: Any = 1.0, *, out: Any = None) -> Any:
 
 
 def _hard_tanh(m: Maths, x: Any, low: Any, high: Any) -> Any:
-    return m.at_most(m.at_least(x, low), high)
+    return m.minimum(m.maximum(x, low), high)
 
 
 def _hard_tanh_slope(m: Maths, x: Any, low: Any, high: Any) -> Any:
-    return m.flag((x > low) & (x < high))
+    return m.indicator((x > low) & (x < high))
 
 
 _HARD_TANH = Activation(_hard_tanh, _hard_tanh_slope)
@@ -96,12 +96,12 @@ def hard_tanh_grad(x: Any, grad_output: Any = 1.0, low: Any = -1.0, high: Any = 
 
 
 def _sigmoid(m: Maths, x: Any, beta: Any = None) -> Any:
-    small = m.decay(x, beta)
+    small = m.exp_neg_abs(x, beta)
     return m.where(x > 0, 1.0, small) / (1 + small)
 
 
 def _sigmoid_slope(m: Maths, x: Any) -> Any:
-    small = m.decay(x)
+    small = m.exp_neg_abs(x)
     return small / (1 + small * (2 + small))
 
 
@@ -140,8 +140,8 @@ def tanh_grad(x: Any, grad_output: Any = 1.0, *, out: Any = None) -> Any:
 
 
 def _softplus(m: Maths, x: Any, beta: Any = None) -> Any:
-    excess = m.log1p(m.decay(x, beta))
-    return m.at_least(x, 0.0) + (excess if beta is None else excess / beta)
+    excess = m.log1p(m.exp_neg_abs(x, beta))
+    return m.maximum(x, 0.0) + (excess if beta is None else excess / beta)
 
 
 _SOFTPLUS = Activation(_softplus, _sigmoid)
@@ -182,7 +182,7 @@ def log_sigmoid_grad(x: Any, grad_output: Any = 1.0, *, out: Any = None) -> Any:
 
 
 def _stochastic_binary(m: Maths, x: Any, seed: Any) -> Any:
-    return m.coin(_sigmoid(m, x), seed)
+    return m.bernoulli(_sigmoid(m, x), seed)
 
 
 _STOCHASTIC_BINARY = Activation(_stochastic_binary, _sigmoid_slope)

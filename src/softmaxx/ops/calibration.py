@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Op, Role, numpy
 from softmaxx.frameworks.class_labels import to_positions
 from softmaxx.frameworks.dispatch import labels_of
@@ -26,7 +26,7 @@ _MOST_STEPS = 200
 
 _EXPECTED_GAP = Op(  # in units of the temperature
     "expected_gap",
-    Kernel("entropy", "gap", True, LONGEST_PACKED_FOR_LOGS),
+    ks.Entropy(True),
     formula=NotImplemented,  # only NumPy arrays come here
     results=(LOSSES,),
     roles={"temperature": Role.PER_ROW},

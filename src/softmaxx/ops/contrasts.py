@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import matrices, sparse
+from softmaxx.cpu import sparse
+from softmaxx.cpu import sparse as matrices
 from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from softmaxx.core.kernels import Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Op, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
@@ -28,17 +28,17 @@ class Maths:
     def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
         return self.xp.where(condition, chosen, otherwise)
 
-    def flag(self, condition: Any) -> Any:
+    def indicator(self, condition: Any) -> Any:
         """1 or 0."""
         return self.where(condition, self.xp.ones_like(self.x), 0.0)
 
-    def at_least(self, x: Any, floor: Any) -> Any:
+    def maximum(self, x: Any, floor: Any) -> Any:
         return self.where(x <= floor, floor, x)
 
-    def at_most(self, x: Any, ceiling: Any) -> Any:
+    def minimum(self, x: Any, ceiling: Any) -> Any:
         return self.where(x >= ceiling, ceiling, x)
 
-    def decay(self, x: Any, rate: Any = None) -> Any:
+    def exp_neg_abs(self, x: Any, rate: Any = None) -> Any:
         """exp(-rate * |x|). At 0, its derivative is that of the left side, which `at_least` takes too."""
         return self.xp.exp(self.where(x > 0, -x, x) * (1.0 if rate is None else rate))
 
@@ -53,7 +53,7 @@ class Maths:
     def tanh(self, x: Any) -> Any:
         return self.xp.tanh(x)
 
-    def coin(self, chance: Any, seed: Any) -> Any:
+    def bernoulli(self, chance: Any, seed: Any) -> Any:
         """1 with this chance, else 0. Its derivative is that of its mean."""
         through = chance - self.rows.frozen(chance)
         return self.where(self.rows.uniforms(seed, chance) < chance, through + 1, through)
@@ -88,7 +88,7 @@ class Activation:
         name = curve.__name__.strip("_") + ("_in_float64" if fields.get("computes_in_float64") else "")
 
         def op(name: str, inlined: _Inlined, **more: Any) -> Op:
-            kernel = Kernel("elementwise", inlined, is_elementwise=True)
+            kernel = ks.Elementwise(inlined)
             return Op(name, kernel, inlined.formula, roles={"seed": Role.SEED}, **fields, **more)
 
         def derivative(run: Any, saved: dict[str, Any], upstream: Any) -> Any:
@@ -103,7 +103,7 @@ class Activation:
 def entry_by_entry(curve: Curve) -> Callable[..., Any]:
     """A function of arrays that takes one pass over them, for a step of some derivative. The rest broadcast to x."""
     inlined = _Inlined(curve, False)
-    op = Op(curve.__name__.strip("_"), Kernel("elementwise", inlined, is_elementwise=True), inlined.formula)
+    op = Op(curve.__name__.strip("_"), ks.Elementwise(inlined), inlined.formula)
     return lambda x, **others: run(op, x, others, None)
 
 
@@ -117,7 +117,7 @@ def _copy(m: Maths, x: Any) -> Any:
 
 
 def _copy_slope(m: Maths, x: Any) -> Any:
-    return m.flag(x == x)
+    return m.indicator(x == x)
 
 
 _COPY = Activation(_copy, _copy_slope)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.core.kernels import Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Axis, Op, Result
 from softmaxx.frameworks.dispatch import framework_of, unlabelled
 from softmaxx.frameworks.formulas import Rows
@@ -19,9 +19,7 @@ def _deviation(rows: Rows, p: Any) -> list[Any]:
     return [abs(rows.sum(rows.widen(rows.xp.where(p < 0, math.nan, p))) - 1)]
 
 
-_DEVIATION = Op(
-    "deviation", Kernel("deviation"), _deviation, (Result("deviation", "rows", 1.0, is_loss=True),), x_name="p"
-)
+_DEVIATION = Op("deviation", ks.Deviation(), _deviation, (Result("deviation", "rows", 1.0, is_loss=True),), x_name="p")
 
 
 def is_distribution(p: Any, axis: Axis = -1, *, atol: float | None = None) -> bool:

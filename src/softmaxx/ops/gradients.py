@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from softmaxx.core.kernels import Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Axis, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
@@ -21,12 +21,10 @@ def _log_softmax_grad(rows: Rows, log_p: Any, grad_output: Any, temperature: Any
     return [(counted - rows.xp.exp(log_p) * rows.spread(rows.sum(counted))) / temperature]
 
 
-_KERNEL = Kernel("gradients", flushes_subnormals=True)
+_KERNEL = ks.SoftmaxGrad()
 _ROLES = {"grad_output": Role.MATCHING, "temperature": Role.PER_ROW}
 SOFTMAX_GRAD = Op("softmax_grad", _KERNEL, _softmax_grad, roles=_ROLES, x_name="probs")
-LOG_SOFTMAX_GRAD = Op(
-    "log_softmax_grad", _KERNEL._replace(options="log"), _log_softmax_grad, roles=_ROLES, x_name="log_probs"
-)
+LOG_SOFTMAX_GRAD = Op("log_softmax_grad", ks.SoftmaxGrad(True), _log_softmax_grad, roles=_ROLES, x_name="log_probs")
 
 
 def _temperature_grad(rows: Rows, gradient: Any, logits: Any, temperature: Any, bias: Any = 0.0) -> list[Any]:
@@ -35,7 +33,7 @@ def _temperature_grad(rows: Rows, gradient: Any, logits: Any, temperature: Any, 
 
 _TEMPERATURE_GRAD = Op(
     "temperature_grad",
-    Kernel("temperature"),
+    ks.TemperatureGrad(),
     _temperature_grad,
     (Result("gradient", "rows", 0.0, is_loss=True),),
     {"logits": Role.MATCHING, "temperature": Role.PER_ROW},

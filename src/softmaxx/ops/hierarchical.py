@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from softmaxx.cpu import matrices
+from softmaxx.cpu import sparse as matrices
 from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.files import written_whole
 from softmaxx.frameworks import Routine

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from softmaxx.core.kernels import Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Axis, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
@@ -69,7 +69,9 @@ def _weighted_op(name: str, formula: Any, results: tuple[Result, ...]) -> Op:
         return lambda run, saved, upstream, *of_sign: scaled_by_upstream(op, run, saved, upstream)
 
     derivatives = dict.fromkeys(("x", "bias"), derivative("x")) | {"b": derivative("b")}
-    return Op(name, Kernel("weighted"), formula, results, roles, derivatives, computes_in_float64=True, autocasts=True)
+    return Op(
+        name, ks.WeightedLogsumexp(), formula, results, roles, derivatives, computes_in_float64=True, autocasts=True
+    )
 
 
 _WITH_SIGN = ROW_TOTAL, Result("sign", "rows", 0.0)

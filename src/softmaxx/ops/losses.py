@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import OUT, Derivative, Op, Result, Role
 from softmaxx.frameworks.dispatch import framework_of
 from softmaxx.frameworks.formulas import Rows
@@ -109,7 +109,13 @@ def loss_ops(
     roles = ROLES | dict(roles)
 
     def ops_for(reduction: str, formula: Callable[..., Any]) -> LossOps:
-        kernel = Kernel(program, "mean" if reduction == "mean" else None, True, LONGEST_PACKED_FOR_LOGS)
+        kernel = (
+            ks.Entropy()
+            if program == "entropy"
+            else ks.CrossEntropy(reduction)
+            if program == "cross_entropy"
+            else ks.Divergence(reduction, x_name in ("q_logits", "student"), x_name in ("student", "teacher"))
+        )
         is_total = reduction != "none"
 
         def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:

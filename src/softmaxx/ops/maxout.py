@@ -5,7 +5,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from softmaxx.core.kernels import Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Op, Result, Role, Shape
 from softmaxx.frameworks.dispatch import framework_of, labels_of
 from softmaxx.frameworks.formulas import Rows
@@ -24,10 +24,10 @@ def _maxout_grad(rows: Rows, x: Any, grad_output: Any) -> list[Any]:
     return [xp.where(ties > 0, grad_output / xp.clip(rows.sum(ties), 1, None), xp.where(top == top, 0.0, top))]
 
 
-_MAXOUT_GRAD = Op("maxout_grad", Kernel("maxout"), _maxout_grad, roles={"grad_output": Role.PER_ROW})
+_MAXOUT_GRAD = Op("maxout_grad", ks.Maxout(), _maxout_grad, roles={"grad_output": Role.PER_ROW})
 _MAXOUT = Op(
     "maxout",
-    Kernel("maxout"),
+    ks.Maxout(),
     _maxout,
     (Result("largest", "rows"),),
     derivatives={"x": lambda run, saved, upstream: run(_MAXOUT_GRAD, saved["x"], {"grad_output": upstream})},

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.cpu import matrices
+from softmaxx.cpu import sparse as matrices
 from softmaxx.frameworks.dispatch import untraced
 from softmaxx.frameworks.numpy_random import generator
 from softmaxx.frameworks.numpy_routines import crew

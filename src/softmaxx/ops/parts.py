@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Op, Result, Role, Shape, numpy
 
-_ROLES = {"temperature": Role.PER_ROW, "share": Role.PER_ROW}
-_LOGS = Kernel("softmax", longest_packed=LONGEST_PACKED_FOR_LOGS)
+_ROLES = {"temperature": Role.PER_ROW, "chunk_weight": Role.PER_ROW}
+_LOGS = ks.Softmax("summary")
 _SUMMARY = Op(
     "summary", _LOGS, NotImplemented, tuple(Result(name, "rows", is_wide=True) for name in ("top", "rest")), _ROLES
 )
-_SCALED = Op("part_of_softmax", Kernel("softmax", flushes_subnormals=True), NotImplemented, roles=_ROLES)
-_SHIFTED = Op("part_of_log_softmax", _LOGS._replace(options="log"), NotImplemented, roles=_ROLES)
+_SCALED = Op("part_of_softmax", ks.Softmax("probabilities", is_chunk=True), NotImplemented, roles=_ROLES)
+_SHIFTED = Op("part_of_log_softmax", ks.Softmax("logs", is_chunk=True), NotImplemented, roles=_ROLES)
 
 
 def _gaps(parts: ndarray, tops: ndarray) -> ndarray:

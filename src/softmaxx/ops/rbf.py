@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.cpu import matrices
+from softmaxx.cpu import sparse as matrices
 from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.frameworks import PullBack, Routine
 from softmaxx.frameworks.dispatch import framework_of
@@ -44,7 +44,7 @@ def _distances_formula(tools: Tools, points: Any, centers: Any) -> Any:
 
 
 def _bell(m: Maths, x: Any, gamma: Any = 1.0) -> Any:
-    return m.where(x == math.inf, 0.0, m.decay(m.where(x == math.inf, 0.0, x) * -gamma))
+    return m.where(x == math.inf, 0.0, m.exp_neg_abs(m.where(x == math.inf, 0.0, x) * -gamma))
 
 
 def _bell_slope(m: Maths, x: Any, gamma: Any = 1.0) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.core.kernels import TOP_P_SLACK, Kernel
+from softmaxx.core import kernels as ks
+from softmaxx.core.kernels import TOP_P_SLACK
 from softmaxx.frameworks import OUT, Op, Result, Role
 from softmaxx.frameworks.assertions import NOTHING_TO_DRAW
 from softmaxx.frameworks.dispatch import framework_of, labels_of, unlabelled
@@ -93,7 +94,7 @@ def _filter_grad(run: Any, saved: dict[str, Any], upstream: Any, of_fault: Any) 
 
 def _op(name: str, formula: Any, *results: Result, **fields: Any) -> Op:
     roles = dict.fromkeys((*_RANGES, "draws"), Role.PER_ROW) | {"uniforms": Role.LISTS}
-    kernel, fault = Kernel("sampling", longest_packed=0, cuts_rows=False), Result("fault", "total", is_loss=True)
+    kernel, fault = ks.Sampling(), Result("fault", "total", is_loss=True)
     return Op(name, kernel, formula, (*results, fault), roles, x_name="logits", mixes_rows=True, **fields)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core import kernels as ks
+from softmaxx.core.kernels import Kernel
 from softmaxx.frameworks import OUT, Axis, Op, Result, Role, shapes
 from softmaxx.frameworks.assertions import raise_unless
 from softmaxx.frameworks.dispatch import framework_of, labels_of
@@ -70,20 +71,20 @@ def family_op(name: str, kernel: Kernel, formula: Any, derivative: Any = None, s
     derivatives = {"x": derivative, "bias": derivative, "temperature": by_temperature} if derivative else {}
     saves = {"x": saves, "bias": saves, "temperature": (*saves, "x", "bias")} if saves else {}
     if derivative:
-        fields["in_parts"] = Parts(gives_logs=kernel.options == "log")
+        fields["in_parts"] = Parts(gives_logs=kernel.output == "logs")
     return Op(name, kernel, formula, roles=roles, derivatives=derivatives, saves=saves, autocasts=True, **fields)
 
 
 _LOGIT_PARTS, _OUTPUT = ("bias", "where", "temperature"), ("out", "temperature")
 ROW_TOTAL = Result("logsumexp", "rows", -math.inf)
-_LOGS = Kernel("softmax", longest_packed=LONGEST_PACKED_FOR_LOGS)
-_PROBABILITIES = Kernel("softmax", flushes_subnormals=True)
+_LOGS = ks.Softmax("logsumexp")
+_PROBABILITIES = ks.Softmax("probabilities", is_chunk=False)
 
 SOFTMAX = family_op("softmax", _PROBABILITIES, _softmax, _from_probabilities, saves=_OUTPUT)
 APPROXIMATE_SOFTMAX = family_op(
-    "approximate_softmax", _PROBABILITIES._replace(options="approx"), _softmax, _from_probabilities, saves=_OUTPUT
+    "approximate_softmax", ks.Softmax("probabilities", True), _softmax, _from_probabilities, saves=_OUTPUT
 )
-LOG_SOFTMAX = family_op("log_softmax", _LOGS._replace(options="log"), _log_softmax, _from_logs, saves=_OUTPUT)
+LOG_SOFTMAX = family_op("log_softmax", ks.Softmax("logs", is_chunk=False), _log_softmax, _from_logs, saves=_OUTPUT)
 SOFTMAX_AND_LOGSUMEXP = family_op(
     "softmax_and_logsumexp",
     _PROBABILITIES,
@@ -93,7 +94,9 @@ SOFTMAX_AND_LOGSUMEXP = family_op(
     saves=("x", "out", *_LOGIT_PARTS),
 )
 LOGSUMEXP = family_op("logsumexp", _LOGS, _logsumexp, from_logsumexp, results=(ROW_TOTAL,))
-LOGSUMEXP_GRAD = family_op("logsumexp_grad", _PROBABILITIES, _logsumexp_grad, results=(OUT._replace(empty=0.0),))
+LOGSUMEXP_GRAD = family_op(
+    "logsumexp_grad", ks.Softmax("logsumexp_grad"), _logsumexp_grad, results=(OUT._replace(empty=0.0),)
+)
 
 
 def softmax(

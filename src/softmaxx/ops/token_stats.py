@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from softmaxx.core.kernels import LONGEST_PACKED_FOR_LOGS, Kernel
+from softmaxx.core import kernels as ks
 from softmaxx.frameworks import Op, Result, Role
 from softmaxx.frameworks.class_labels import classes_of, to_positions
 from softmaxx.frameworks.dispatch import framework_of
@@ -58,7 +58,7 @@ _BEST = Result("top_ids", "lists", is_index=True), Result("top_log_probs", "list
 _OPS = {
     (has_target, lists): Op(
         "token_stats" + "_of_target" * has_target + "_with_best" * lists,
-        Kernel("token_stats", longest_packed=LONGEST_PACKED_FOR_LOGS),
+        ks.TokenStats(),
         _formula,
         _ALWAYS + (Result("log_prob", "rows", is_loss=True),) * has_target + _BEST * lists,
         dict.fromkeys(("temperature", "ignore_index", "top_k"), Role.PER_ROW)

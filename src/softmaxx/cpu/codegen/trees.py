@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from softmaxx.cpu.codegen.simd import Value
+from softmaxx.cpu.codegen.simd import Value, where
 
 Tree = TypeVar("Tree")
 
@@ -59,6 +59,10 @@ def unflatten(shape: Shape, values: Iterable[Value]) -> Any:
         return shape.content
     children = [unflatten(child, remaining) for child in shape.children]
     return tuple(children) if shape.kind is tuple else shape.kind(*children)
+
+
+def select(condition: Value, chosen: Tree, otherwise: Tree) -> Tree:
+    return each(lambda yes, no: where(condition, yes, no), chosen, otherwise)
 
 
 def each(function: Callable[..., Value], tree: Tree, *others: Tree) -> Tree:

@@ -19,6 +19,10 @@ class InstructionSet(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def registers(self) -> int:
+        return 32 if self.name in ("avx512", "neon") else 16
+
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
 

@@ -47,7 +47,7 @@ def compile_program(program: str, variant: Hashable, target: isa.InstructionSet)
     """Object code for the functions that `exports(variant)` names in the module kernels.`program`."""
     from softmaxx.cpu.codegen import bridge
 
-    source = importlib.import_module(f"softmaxx.cpu.kernels.{program}")
+    source = importlib.import_module(program)
     return bridge.build(lambda: source.exports(variant), target, target_machine(target))
 
 
@@ -57,7 +57,7 @@ def load(program: str, variant: Hashable = None) -> Callable[[str], int]:
     with deferred_interrupt(), _lock:
         target = isa.current()
         key = hashlib.sha256(repr((program, variant, target, llvmlite.__version__, _SOURCE_HASH)).encode())
-        path = cache_directory() / f"{program}-{key.hexdigest()[:32]}.gz"
+        path = cache_directory() / f"{key.hexdigest()[:32]}.gz"
         code = _read(path, key.digest())
         if code is None:
             code = compile_program(program, variant, target)

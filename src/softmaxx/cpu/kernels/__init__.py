@@ -1,1 +1,34 @@
-"""Kernel source. Imported only when the disk cache has no answer."""
+"""The kernels, a folder a family. Each module has `exports(variant)`, which names the functions to compile."""
+
+import importlib
+
+from softmaxx.core import kernels
+from softmaxx.cpu.codegen.control import Exports
+from softmaxx.cpu.tiling.variants import MatrixVariant, Variant
+
+# By name, so that a first call imports only what it compiles.
+_MODULES: dict[type[kernels.Kernel], str] = {
+    kernels.Softmax: "softmax",
+    kernels.SoftmaxGrad: "gradients",
+    kernels.TemperatureGrad: "temperature",
+    kernels.WeightedLogsumexp: "weighted",
+    kernels.Deviation: "deviation",
+    kernels.CrossEntropy: "cross_entropy",
+    kernels.Entropy: "entropy",
+    kernels.Divergence: "divergence",
+    kernels.Sampling: "sampling",
+    kernels.TokenStats: "token_stats",
+    kernels.Maxout: "maxout",
+    kernels.Elementwise: "elementwise",
+    kernels.GatherDot: "output_layers.gather",
+    kernels.GatherSum: "output_layers.gather",
+    kernels.ScatterAdd: "output_layers.scatter",
+    kernels.AliasSample: "output_layers.alias_sampling",
+    kernels.TreeSample: "output_layers.tree_search",
+    kernels.TreeTopK: "output_layers.tree_search",
+    kernels.SquaredDistances: "output_layers.distances",
+}
+
+
+def exports(variant: Variant | MatrixVariant) -> Exports:
+    return importlib.import_module(f"{__name__}.{_MODULES[type(variant.kernel)]}").exports(variant)

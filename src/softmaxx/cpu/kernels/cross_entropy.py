@@ -18,7 +18,7 @@ from softmaxx.cpu.kernels.sweeps import Piece, summarise, sweep
 from softmaxx.cpu.kernels.targets import Labels, Masses, SumMasses, has_labels, live_weights
 from softmaxx.cpu.kernels.tiles import Spot, Table, Work, for_rows
 from softmaxx.cpu.kernels.writers import ProbabilityWriter, ScaledWriter, saturated
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from softmaxx.cpu.codegen.simd import Int, Value, where
 from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work, for_rows
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 
 def _read(views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.core.kernels import Divergence
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.simd import Int, Value, fma, join, where
 from softmaxx.cpu.kernels import totals, vmath
@@ -21,7 +22,7 @@ from softmaxx.cpu.kernels.logits import read_logits
 from softmaxx.cpu.kernels.packing import tile_runner, write
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Tally, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work, for_rows
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 _NEAR = 0.5  # below this |u|, a series stands in for the difference of probabilities
 
@@ -31,11 +32,7 @@ def _read(views: Views, spot: Spot, dtype: np.dtype) -> tuple[Value, ...]:
 
 
 def _x_is_q(work: Work) -> bool:
-    return work.has("p_logits") or work.has("teacher")
-
-
-def _distils(work: Work) -> bool:
-    return work.has("teacher") or work.has("student")
+    return work.kernel(Divergence).x_is_q
 
 
 def _stashes(work: Work) -> bool:
@@ -135,7 +132,7 @@ def _finish(work: Work, row: Int) -> None:
     pair, weights = Pair.of(work, row, True), totals.sample_weights(work, row)
     divergence = where(pair.p.total == 0.0, 0.0, summarise(work, Tally, row).total.value())
     divergence = where((pair.p.total >= 0.0) & (pair.q.total >= 0.0), divergence, math.nan)
-    if _distils(work):
+    if work.kernel(Divergence).is_distillation:
         temperature = work.per_row("temperature", row, 1.0)
         weights = weights * temperature * temperature
     work.store_per_row("losses", row, times(weights, divergence))

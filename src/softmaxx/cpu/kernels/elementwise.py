@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from softmaxx.core import splitmix
+from softmaxx.core.kernels import Elementwise
 from softmaxx.core.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.codegen import memory, simd
 from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, join, minimum, residual, where
@@ -16,7 +17,8 @@ from softmaxx.cpu.kernels import vmath
 from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.sweeps import Writing, sweep
 from softmaxx.cpu.kernels.tiles import Spot
-from softmaxx.cpu.records import WORD, Variant
+from softmaxx.cpu.records import WORD
+from softmaxx.cpu.tiling.variants import Variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +29,16 @@ class VectorMaths:
     tolerance: float
     where = staticmethod(where)
 
-    def flag(self, condition: Value) -> Value:
+    def indicator(self, condition: Value) -> Value:
         return where(condition, simd.constant(1, self.dtype), 0.0)
 
-    def at_least(self, x: Value, floor: Any) -> Value:
+    def maximum(self, x: Value, floor: Any) -> Value:
         return simd.maximum(floor, x)
 
-    def at_most(self, x: Value, ceiling: Any) -> Value:
+    def minimum(self, x: Value, ceiling: Any) -> Value:
         return minimum(ceiling, x)
 
-    def decay(self, x: Value, rate: Value | None = None) -> Value:
+    def exp_neg_abs(self, x: Value, rate: Value | None = None) -> Value:
         if rate is None:
             return vmath.decay(abs(x), self.tolerance)
         exponent = abs(x) * rate
@@ -55,7 +57,7 @@ class VectorMaths:
         growth = vmath.expm1_of_twice(minimum(20.0, abs(x)), self.tolerance)
         return simd.intrinsic("copysign", growth / (growth + 2.0), x)
 
-    def coin(self, chance: Value, uniforms: Value) -> Value:
+    def bernoulli(self, chance: Value, uniforms: Value) -> Value:
         """The driver has already turned the seed into a number for each entry."""
         return where(uniforms < chance.to(F64), chance.full(1), chance * 0.0)
 
@@ -85,8 +87,7 @@ class Write(Writing):
                 for spot in spots:
                     piece.prefetch(view, spot)
                 inputs[name] = join([(view.load(at) if setting is None else setting).to(work.dtype) for at in spots])
-        curve: Any = work.variant.options
-        results = curve(VectorMaths(work.dtype, work.tolerance()), **inputs)
+        results = work.kernel(Elementwise).function(VectorMaths(work.dtype, work.tolerance()), **inputs)
         if work.has("mask"):
             results = where(join([piece.views["mask"].load(spot) for spot in spots]), 0.0, results)
         return results.split(len(spots))

@@ -1,13 +1,11 @@
-"""Entropy, as log_sum plus the mean gap under the row's own softmax, and its gradient. No term is negative.
-
-With the option "gap", the result is the mean gap alone.
-"""
+"""Entropy, as log_sum plus the mean gap under the row's own softmax, and its gradient. No term is negative."""
 
 from __future__ import annotations
 
 import dataclasses
 from typing import Any
 
+from softmaxx.core.kernels import Entropy
 from softmaxx.cpu.codegen.simd import Int, Value
 from softmaxx.cpu.kernels import totals
 from softmaxx.cpu.kernels.distributions import Distribution, Slope, find_distributions, times
@@ -15,7 +13,7 @@ from softmaxx.cpu.kernels.logits import read_logits
 from softmaxx.cpu.kernels.packing import pack, write
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Tally, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Work, for_rows
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 _LIFT = 2.0**32  # a probability too small for its type can still make up most of an entropy
 
@@ -57,7 +55,9 @@ class Write(Writing):
 def _finish(work: Work, row: Int) -> None:
     mean_gap = summarise(work, Tally, row).total.value() / _LIFT
     log_sum = Distribution.table(work).load(row).log_sum
-    work.store_per_row("losses", row, mean_gap if work.variant.options == "gap" else mean_gap + log_sum)
+    work.store_per_row(
+        "losses", row, mean_gap if work.variant.kernel == Entropy(is_mean_gap=True) else mean_gap + log_sum
+    )
     if work.has("out"):
         Slope.keep(work, row, totals.gradient_scale(work, row, mean_gap.full(1)), mean_gap)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.core.kernels import Softmax
 from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.simd import F64, Flag, Value, maximum, minimum
 from softmaxx.cpu.kernels import vmath
@@ -19,7 +20,11 @@ SCALINGS, WRITERS, DISTRIBUTIONS = range(3)  # table numbers; the last has one f
 
 
 def takes_logs(work: Work) -> bool:
-    return work.variant.options == "log" or any(map(work.has, ("logsumexp", "losses", "log_probs", "top")))
+    return work.variant.kernel.takes_logs or work.has("logsumexp") or work.has("log_probs")
+
+
+def writes_logs(work: Work) -> bool:
+    return isinstance(work.variant.kernel, Softmax) and work.variant.kernel.output == "logs"
 
 
 def headroom(work: Work) -> int:

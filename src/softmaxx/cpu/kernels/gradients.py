@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from softmaxx.core.kernels import SoftmaxGrad
 from softmaxx.core.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.codegen import elements
 from softmaxx.cpu.codegen.simd import F64, Int, Value, choose, fma, join, maximum, residual, where
@@ -20,7 +21,7 @@ from softmaxx.cpu.kernels.packing import tile_runner, write
 from softmaxx.cpu.kernels.sweeps import Piece, Reduction, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
 from softmaxx.cpu.kernels.vmath import Total
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 _DOMINANT = 0.34  # a log-probability nearer 0 than this needs expm1
 
@@ -31,11 +32,11 @@ def _read(impossible: float, views: Views, spot: Spot, dtype: np.dtype) -> tuple
 
 
 def _impossible(variant: Variant) -> float:
-    return -math.inf if variant.options == "log" else 0.0
+    return -math.inf if variant.kernel == SoftmaxGrad(is_log=True) else 0.0
 
 
 def _is_log(work: Work) -> bool:
-    return work.variant.options == "log"
+    return work.kernel(SoftmaxGrad).is_log
 
 
 def _inputs(piece: Piece, spot: Spot) -> tuple[Value, Value]:

@@ -13,7 +13,7 @@ from softmaxx.cpu.kernels.logits import read_logits
 from softmaxx.cpu.kernels.packing import pack, write
 from softmaxx.cpu.kernels.sweeps import Reduction, Writing, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Work, for_rows
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 
 def _larger(first: Value, second: Value) -> Value:

@@ -8,7 +8,8 @@ from softmaxx.cpu.codegen import loops, simd
 from softmaxx.cpu.codegen.simd import Int, minimum
 from softmaxx.cpu.kernels.sweeps import Piece, Writing, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Views, Work
-from softmaxx.cpu.records import RUN, Variant
+from softmaxx.cpu.records import RUN
+from softmaxx.cpu.tiling.variants import Variant
 
 
 def _for_squares(move: Callable[["_Square"], None], squares: "_Squares") -> None:

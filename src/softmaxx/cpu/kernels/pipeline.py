@@ -10,13 +10,13 @@ from softmaxx.cpu.codegen import simd
 from softmaxx.cpu.codegen.bridge import address_of
 from softmaxx.cpu.codegen.memory import call_c
 from softmaxx.cpu.codegen.simd import Flag, Int, Value
-from softmaxx.cpu.kernels.exponentials import Sums
+from softmaxx.cpu.kernels.exponentials import Sums, writes_logs
 from softmaxx.cpu.kernels.packing import pack, write
 from softmaxx.cpu.kernels.statistics import Sum
 from softmaxx.cpu.kernels.sweeps import Piece, Writing
 from softmaxx.cpu.kernels.tiles import Spot, Table, Work
 from softmaxx.cpu.kernels.writers import stashes
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 
 def _defers_writing(work: Work) -> bool:
@@ -73,7 +73,7 @@ class SumAndWrite(Sum):
                 self.pending.advance(writer, spots)
         exps = self.exponentials(logits, scaling)
         if stashes(work):
-            for spot, kept in zip(spots, logits if work.variant.options == "log" else exps, strict=True):
+            for spot, kept in zip(spots, logits if writes_logs(work) else exps, strict=True):
                 self.piece.stash.store(spot, kept)
         return sums.plus(logits, exps)
 

@@ -1,5 +1,6 @@
 """The way in from Python: finds the arrays' data and a workspace, and runs a plan's tiles."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 from softmaxx.cpu.codegen import loops, simd
@@ -62,6 +63,25 @@ def _lease_workspace(pool: Record, first_link: Int) -> Int:
     store_word(lease, 1)
     atomic_swap(lease + WORD, atomic_swap(first_link, lease))
     return lease
+
+
+def allocate(call, size):
+    block = call_c(Record(Pool, call.pool).allocate, size + LINE_BYTES + WORD)
+    aligned = simd.where(block == 0, 0, (block + LINE_BYTES + WORD - 1) & -LINE_BYTES)
+    simd.choose(block != 0, lambda: store(aligned - WORD, block), lambda: call.set(lacks_memory=1))
+    return aligned
+
+
+def free(call, address):
+    call_c(Record(Pool, call.pool).free, load(address - WORD))
+
+
+@contextlib.contextmanager
+def allocated(call, size):
+    address = allocate(call, size)
+    with simd.when(address != 0):
+        yield address
+        free(call, address)
 
 
 def new_call(plan: Int, pool: Record) -> Record:

@@ -21,7 +21,7 @@ from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.selection import Array, Cut, Entries, Entry, cut_at
 from softmaxx.cpu.kernels.sweeps import merge_lanes
 from softmaxx.cpu.kernels.tiles import Spot, Work
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 BLOCK = 64  # entries to a step of the cumulative sum
 

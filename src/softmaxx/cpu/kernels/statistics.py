@@ -46,8 +46,9 @@ class Sum(Reduction):
         return self.scalings.load(row, self.piece.work.sweeps_across)
 
     def begin(self, row: Int) -> Any:
-        (sums, settings), variant = super().begin(row), self.piece.work.variant
-        is_rough = variant.options == "approx" and variant.direction == "along"  # other bands vary with the batch
+        (sums, settings), work = super().begin(row), self.piece.work
+        # Only along whole rows are the bands short, and the same in any batch.
+        is_rough = work.is_approximate and not work.sweeps_across and not work.is_ragged
         return RoughSums(sums, self.piece.work.full(0)) if is_rough else sums, settings
 
     def end(self, state: Any, row: Int) -> None:
@@ -80,10 +81,12 @@ def _scaling(work: Work, reference: Value, row: Int) -> Scaling:
 
 def _guess(work: Work, row: Int) -> tuple[Value, Scaling, Value]:
     """The rows' first logits, the scaling around them, and whether it can stand in for the maximum's."""
+    if work.is_ragged:  # a row may be empty
+        return work.full(0), _scaling(work, work.full(0), row), work.full(0) != 0.0
     (first,) = Piece.of(work, work.current, simd.constant(0)).logits((work.rows_from(row),))
     scaling = _scaling(work, first, row)
     is_usable = scaling.is_ordinary & (abs(scaling.binary_orders(first)) < FAR - 1024)
-    return first, scaling, is_usable & (not work.is_ragged)  # column 0 is no part of most ragged rows
+    return first, scaling, is_usable
 
 
 @traced

@@ -18,7 +18,7 @@ from softmaxx.cpu.codegen.simd import Int, Value, minimum, where
 from softmaxx.cpu.kernels.pool import Loop, parallel_for
 from softmaxx.cpu.kernels.tiles import Buffer, Spot, Table, View, Views, Work, for_rows, moved_through
 from softmaxx.cpu.kernels.vmath import Total, pairwise_sum
-from softmaxx.cpu.records import BAND_ACROSS, HEADER_BYTES, KERNEL_TABLES, RUN, WORD
+from softmaxx.cpu.records import BAND_ACROSS, HEADER_BYTES, KERNEL_TABLES, RUN
 
 STASH, FIRST_PACKED = 0, 1  # buffer numbers
 ROWS_AHEAD, COLUMNS_AHEAD = 128, {"along": 2048, "across": BAND_ACROSS}  # how far to prefetch
@@ -87,12 +87,20 @@ class Piece:
         across = self.work.sweeps_across
         return (Spot(row, column, minimum(self.work.lanes, self.rows - row if across else stop - column), across),)
 
-    def bound(self, row: Int, column: Int) -> Int:
-        """Where a band's edge falls in a row. A ragged row has one band, which ends where the next row starts."""
-        if self.work.is_ragged:
-            group = 0 if self.work.sweeps_across else row  # across, a whole tile is of one group
-            return memory.load(self.views["bounds"].address + WORD * (group + (column != 0).to(simd.I64)))
-        return minimum(column, self.length)
+    def bounds(self, row: Int, start: Int, band: Int) -> tuple[Int, Int]:
+        """The columns at which a band starts and stops in a row. A ragged row has only one band."""
+        if not self.work.is_ragged:
+            return start, minimum(start + band, self.length)
+        view = self.views["bounds"]
+        storage = elements.storage(view.operand.dtype)
+        stride = self.work.dimension(2 if self.work.sweeps_across else 0).stride(self.views.index("bounds"))
+        stride = where(stride == 0, storage.itemsize, stride)  # a lone group may be described as broadcast
+        address = view.address if self.work.sweeps_across else view.address + row * stride  # across, a tile has one
+        first, stop = (
+            elements.decode(memory.load(at, storage), view.operand.dtype) for at in (address, address + stride)
+        )
+        first = simd.maximum(first.to(simd.I64), 0)
+        return first, simd.maximum(first, minimum(stop.to(simd.I64), self.length))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,7 +254,7 @@ def _sweep_piece(step: Step, band: Int) -> None:
     piece, stride = step.piece, step.piece.column_step
 
     def sweep_row(row: Int, start: Int) -> None:
-        first, stop = piece.bound(row, start), piece.bound(row, start + band)
+        first, stop = piece.bounds(row, start, band)
         rest = stop - (stop - first) % (RUN * stride)
         state = loops.fold(
             first, rest, RUN * stride, step.begin(row), lambda now, at: step.advance(now, piece.run(row, at))

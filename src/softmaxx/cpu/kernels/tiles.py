@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from softmaxx.core.kernels import Softmax
 from softmaxx.cpu.codegen import elements, loops, memory, simd, trees
 from softmaxx.cpu.codegen.bridge import traced
 from softmaxx.cpu.codegen.memory import Record, load, store
 from softmaxx.cpu.codegen.simd import Flag, Int, Value, emit, minimum
 from softmaxx.cpu.kernels.runtime import Call
-from softmaxx.cpu.records import HEADER_BYTES, TABLE_ROW_BYTES, WORD, Operand, Plan, Pool, Variant
+from softmaxx.cpu.records import HEADER_BYTES, TABLE_ROW_BYTES, WORD, Plan, Pool
+from softmaxx.cpu.tiling.variants import Operand, Variant
 
+K = TypeVar("K")
 _CURRENT_OFFSET, _PENDING_OFFSET = 128, 320  # of the tiles' records in the header
 
 
@@ -102,6 +105,9 @@ class Views:
     def __getitem__(self, name: str) -> View:
         return next(view for view in self.members if view.operand.name == name)
 
+    def index(self, name: str) -> int:
+        return [view.operand.name for view in self.members].index(name)
+
     def moved(self, steps: Int, dimension: Dimension) -> Views:
         return Views(
             tuple(
@@ -185,8 +191,11 @@ class Work:
 
     @property
     def is_ragged(self) -> bool:
-        """Whether the operand "bounds" gives each row's first and last columns."""
-        return self.has("bounds")
+        return self.variant.is_ragged
+
+    @property
+    def is_approximate(self) -> bool:
+        return isinstance(self.variant.kernel, Softmax) and self.variant.kernel.is_approximate
 
     @property
     def sweeps_across(self) -> bool:
@@ -215,6 +224,11 @@ class Work:
     @property
     def pending(self) -> Record:
         return Record(TileRecord, self.workspace + _PENDING_OFFSET)
+
+    def kernel(self, kind: type[K]) -> K:
+        """The kernel being compiled, for its options."""
+        assert isinstance(self.variant.kernel, kind)
+        return self.variant.kernel
 
     def has(self, name: str) -> bool:
         return any(operand.name == name for operand in self.variant.operands)
@@ -291,7 +305,7 @@ class Work:
 
     def tolerance(self) -> float:
         """The relative error allowed to polynomials."""
-        if self.variant.options == "approx":
+        if self.is_approximate:
             return 3e-4
         results = [each for each in self.variant.operands if each.name in ("out", "logsumexp", "losses", "rest")]
         is_half = all(elements.storage(result.dtype).itemsize == 2 for result in results)

@@ -14,7 +14,7 @@ from softmaxx.cpu.kernels.logits import read_logits
 from softmaxx.cpu.kernels.selection import Entries, best_first
 from softmaxx.cpu.kernels.targets import Labels
 from softmaxx.cpu.kernels.tiles import Work, for_rows
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 
 def _log_probs(work: Work, distribution: Distribution, logits: Value) -> Value:

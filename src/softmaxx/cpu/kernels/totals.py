@@ -1,6 +1,6 @@
 """Sums and means of a loss over all rows. One thread adds them in a fixed order, so the thread count has no say.
 
-A loss kernel's options name its reduction. It stores each row's loss in "losses", and the total goes to "loss".
+A loss kernel stores each row's loss in "losses", and the total goes to "loss".
 """
 
 from __future__ import annotations
@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from softmaxx.core.kernels import CrossEntropy, Divergence
 from softmaxx.cpu.codegen import loops, memory, simd
 from softmaxx.cpu.codegen.simd import F64, Int, Value, where
 from softmaxx.cpu.kernels.sweeps import sum_of
 from softmaxx.cpu.kernels.tiles import Spot, Work
 from softmaxx.cpu.kernels.vmath import Total
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 RowTerm = Callable[[Work, Int], Value]
 
@@ -33,8 +34,12 @@ def _sum_over_rows(term: RowTerm, work: Work, call: Int) -> Value:
     return sum_of(loops.fold(0, work.plan.tiles, work.plan.tiles_per_slab, zero, add_slab))
 
 
+def _is_mean(variant: Variant) -> bool:
+    return isinstance(variant.kernel, CrossEntropy | Divergence) and variant.kernel.reduction == "mean"
+
+
 def _averaged(work: Work, amount: Value) -> Value:
-    if work.variant.options != "mean":
+    if not _is_mean(work.variant):
         return amount
     weight = work.call.shared.view(F64)
     return where(weight == 0.0, 0.0 * amount, amount / weight)
@@ -67,5 +72,5 @@ def exports(variant: Variant, read: Any, weights: RowTerm = sample_weights) -> d
         loss = _averaged(work, _sum_over_rows(_losses, work, call))
         work.views(work.current)["loss"].store(Spot(0, 0, simd.constant(1), True), loss.broadcast(work.lanes))
 
-    exported: dict[str, Any] = {"prologue": prologue} if variant.options == "mean" else {}
+    exported: dict[str, Any] = {"prologue": prologue} if _is_mean(variant) else {}
     return exported | ({"epilogue": epilogue} if any(each.name == "loss" for each in variant.operands) else {})

@@ -15,7 +15,7 @@ from softmaxx.cpu.kernels.packing import tile_runner
 from softmaxx.cpu.kernels.scaling import Scaling, distance
 from softmaxx.cpu.kernels.sweeps import Reduction, Tally, summarise, sweep
 from softmaxx.cpu.kernels.tiles import Spot, Table, Views, Work, for_rows
-from softmaxx.cpu.records import Variant
+from softmaxx.cpu.tiling.variants import Variant
 
 _TOLERANCE = 2.0**-55
 

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from softmaxx.cpu.codegen.simd import F64, Flag, Value, clip, fma, maximum, minimum, where
-from softmaxx.cpu.kernels.exponentials import distances_from, example_scaling, exponentials
+from softmaxx.cpu.kernels.exponentials import distances_from, example_scaling, exponentials, writes_logs
 from softmaxx.cpu.kernels.scaling import Scaling
 from softmaxx.cpu.kernels.sweeps import Piece
 from softmaxx.cpu.kernels.tiles import Spot, Work
@@ -17,7 +17,7 @@ def stashes(work: Work) -> bool:
     """Whether the sum leaves the write its exponentials, or for logs, logits that were dear to read."""
     x = work.variant.operands[0]
     is_dear = not work.is_packed and (x.access == "strided" or any(map(work.has, ("bias", "where", "mask"))))
-    return work.variant.stashes and work.has("out") and (work.variant.options != "log" or is_dear)
+    return work.variant.stashes and work.has("out") and (not writes_logs(work) or is_dear)
 
 
 def saturated(work: Work, scale: Value) -> Value:

@@ -99,7 +99,7 @@ def _address(function: Callable[..., object]) -> int:
 @functools.cache
 def launcher() -> Callable[..., None]:
     """`launch(plan, *operands)`, as a builtin: ctypes alone would take longer than a small softmax."""
-    address_of = jit.load("runtime")
+    address_of = jit.load("softmaxx.cpu.kernels.runtime")
     constants = dict(
         parallel_for=address_of("parallel_for"),
         start_thread=_address(_python.PyThread_start_new_thread),
@@ -126,19 +126,21 @@ def launcher() -> Callable[..., None]:
 
 
 def xla_handler() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(jit.load("xla")("handler"))
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(jit.load("softmaxx.cpu.kernels.xla")("handler"))
 
 
 def xla_header(bound: Any) -> np.ndarray:
     """What that handler needs to run a result of calls.bind. It cannot start workers, so they start now."""
-    ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("runtime")("hire"))(_pool.ctypes.data, count)
+    ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("softmaxx.cpu.kernels.runtime")("hire"))(
+        _pool.ctypes.data, count
+    )
     return np.array([bound.args[0].ctypes.data, _pool.ctypes.data], np.uint64)
 
 
 def _before_fork() -> None:
     """Fork with no threads of ours, so that Python has no cause to warn."""
     if _pool[0, Pool._fields.index("workers")]:
-        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.load("runtime")("dismiss"))(_pool.ctypes.data)
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.load("softmaxx.cpu.kernels.runtime")("dismiss"))(_pool.ctypes.data)
 
 
 def _after_fork_in_child() -> None:

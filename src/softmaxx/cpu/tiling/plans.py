@@ -79,6 +79,7 @@ def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool, vector_by
 def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_rows: bool) -> Plan:
     """A plan with all but the kernel filled in."""
     direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
+    columns = max(columns, 1)  # ragged rows may all be empty
     slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
     groups = (slabs if direction == "across" else rows) if layout.is_ragged else 1
     length = _ceil_div(columns * segments, groups)

@@ -2,32 +2,25 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from softmaxx.core.iteration import Argument, Layout
 from softmaxx.core.kernels import Kernel
 from softmaxx.cpu.compiler import jit
-from softmaxx.cpu.records import WORD, Access, Operand, Plan, Traffic, Variant
-from softmaxx.cpu.runtime import threads
+from softmaxx.cpu.records import WORD, Plan
+from softmaxx.cpu.runtime.threads import ThreadConfig, aligned_zeros, launcher
 from softmaxx.cpu.tiling import plans
+from softmaxx.cpu.tiling.variants import KERNELS, Operand, Traffic, Variant
 
 STREAMED_BYTES = 32 << 20
 STREAMED_LENGTH = 2048  # shorter rows would be mostly ends
 
 
-def type_code(dtype: np.dtype) -> str:
-    if dtype.kind in "fiub":
-        return dtype.str
-    return "bfloat16" if dtype.isnative else "swapped bfloat16"
-
-
 def _operand(argument: Argument, position: int, layout: Layout) -> Operand:
     lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
-    stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
-    access: Access = "adjacent" if stride == argument.dtype.itemsize else "strided" if stride else "repeated"
-    return Operand(argument.name, type_code(argument.dtype), access, argument.per_row)
+    return Operand.of(argument.name, argument.dtype, lanes.size, lanes.strides[position], argument.per_row)
 
 
 def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
@@ -52,44 +45,31 @@ def _traffic(layout: Layout, plan: Plan, operands: Sequence[Operand], arguments:
 
 
 def bind(
-    kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], crew: threads.ThreadConfig
+    kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], threads: ThreadConfig
 ) -> Callable[..., None]:
     """A function of the arguments, none of which may be empty. Each is a NumPy array, a float or an address."""
     lanes = jit.vector_bytes() // compute.itemsize
-    plan = plans.divide(layout, lanes, compute.itemsize, crew.threads, kernel.cuts_rows)
+    plan = plans.divide(layout, lanes, compute.itemsize, threads.threads, kernel.splits_rows)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
     last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
     traffic = _traffic(layout, plan, operands, arguments)
     variant = Variant(
-        kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, traffic, last_columns
+        kernel, compute.str, layout.direction, plan.stash_bytes > 0, operands, traffic, last_columns, layout.is_ragged
     )
-    address_of = jit.load(kernel.program, variant)
+    address_of = jit.load(KERNELS, variant)
     plan = plan._replace(
         run_tile=address_of("run_tile"),
         close=address_of("close"),
         prologue=address_of("prologue"),
         epilogue=address_of("epilogue"),
-        team=crew.team,
+        team=threads.team,
         flushes_subnormals=kernel.flushes_subnormals and not _needs_subnormals(arguments),
     )
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
     return _launcher_of([*plan, *(word for size, strides in dimensions for word in (size, *strides))])
 
 
-@functools.cache
-def bind_shares(program: str, variant: Hashable, crew: threads.ThreadConfig) -> Callable[..., None]:
-    """For a kernel that walks its operands itself, and takes plain integers too. Each thread runs one share of it."""
-    plan = Plan(*[0] * len(Plan._fields))._replace(
-        run_tile=jit.load(program, variant)("run_share"),
-        team=crew.team,
-        releases_gil=1,
-        tile_threads=crew.threads,
-        tiles=crew.threads,
-    )
-    return _launcher_of(plan)
-
-
 def _launcher_of(numbers: Sequence[int]) -> Callable[..., None]:
-    words = threads.aligned_zeros(WORD * len(numbers))
+    words = aligned_zeros(WORD * len(numbers))
     words[:] = numbers
-    return functools.partial(threads.launcher(), words)
+    return functools.partial(launcher(), words)

@@ -1,0 +1,41 @@
+"""Binds a kernel on whole matrices to the shapes and strides of its arrays."""
+
+from collections.abc import Callable, Sequence
+
+from softmaxx.core.iteration import ArrayLayout
+from softmaxx.core.kernels import MatrixKernel
+from softmaxx.cpu.compiler import jit
+from softmaxx.cpu.records import MAX_OPERANDS, Plan
+from softmaxx.cpu.runtime.threads import ThreadConfig
+from softmaxx.cpu.tiling.rows import _launcher_of
+from softmaxx.cpu.tiling.variants import KERNELS, MatrixVariant, Operand
+
+_COST_PER_THREAD = 1 << 15  # less work than this does not repay waking a worker
+
+
+def bind(kernel: MatrixKernel, arrays: Sequence[ArrayLayout], threads: ThreadConfig) -> Callable[..., None]:
+    """Returns `launch(*operands)`, which takes a NumPy array, a float or an address for each of `arrays`."""
+    assert len(arrays) <= MAX_OPERANDS
+    operands, shapes = [], {}
+    words: list[int] = []
+    for position, (name, shape, strides, dtype) in enumerate(arrays):
+        if name in kernel.operands:
+            size, stride = (shape[-1], strides[-1]) if shape else (1, 0)
+            operands.append((Operand.of(name, dtype, size, stride), position, len(shape)))
+            words += (*shape, *strides)
+            shapes[name] = shape
+    x = next(array for array in arrays if array.name == "x")
+    width = shapes[kernel.unrolled][-1] if kernel.unrolled else 0
+    variant = MatrixVariant(kernel, "f8" if x.dtype.itemsize == 8 else "f4", tuple(operands), width)
+    tasks = max(1, min(threads.threads, kernel.cost(shapes) // _COST_PER_THREAD))
+    address_of = jit.load(KERNELS, variant)
+    plan = Plan(*[0] * len(Plan._fields))._replace(
+        run_tile=address_of("run_task"),
+        prologue=address_of("prologue"),
+        epilogue=address_of("epilogue"),
+        team=threads.team,
+        releases_gil=1,
+        tile_threads=tasks,
+        tiles=tasks,
+    )
+    return _launcher_of([*plan, *words])
