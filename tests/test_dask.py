@@ -73,12 +73,11 @@ def test_odd_chunks():
 def test_a_task_starts_no_threads(run_python):
     printed = run_python("""
         import dask.array as da, softmaxx as smx
-        from softmaxx.cpu import records
         from softmaxx.cpu.runtime import threads
 
         smx.set_num_threads(4)
         smx.softmax(da.ones((600, 600), chunks=300)).compute(scheduler="threads")
-        print(threads._pool[0, records.Pool._fields.index("workers")])
+        print(threads.worker_count())
     """)
     assert printed == "0"
 

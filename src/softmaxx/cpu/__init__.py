@@ -1,1 +1,1 @@
-"""Kernels for the CPU, and what plans, compiles and runs them."""
+"""The CPU kernels and what runs them. Imports point down this list: kernels, tiling, math, runtime, compiler."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_default_dtype, get_num_threads
 
-from softmaxx.cpu.records import MAX_THREADS
+from softmaxx.cpu.runtime.threads import MAX_THREADS
 from softmaxx.cpu.runtime import threads
 from softmaxx.frameworks import layouts, numpy_buffers
 from softmaxx.frameworks.torch_calls import Call, dtype_name

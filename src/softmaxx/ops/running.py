@@ -1,6 +1,6 @@
 """Settings for how functions run."""
 
-from softmaxx.cpu.records import MAX_THREADS
+from softmaxx.cpu.runtime.threads import MAX_THREADS
 from softmaxx.cpu.runtime import threads
 from softmaxx.ops import checks
 

@@ -3,23 +3,23 @@
 import importlib
 
 from softmaxx.core import kernels
-from softmaxx.cpu.codegen.control import Exports
+from softmaxx.cpu.compiler.control import Exports
 from softmaxx.cpu.tiling.variants import MatrixVariant, Variant
 
 # By name, so that a first call imports only what it compiles.
 _MODULES: dict[type[kernels.Kernel], str] = {
-    kernels.Softmax: "softmax",
-    kernels.SoftmaxGrad: "gradients",
-    kernels.TemperatureGrad: "temperature",
-    kernels.WeightedLogsumexp: "weighted",
-    kernels.Deviation: "deviation",
-    kernels.CrossEntropy: "cross_entropy",
-    kernels.Entropy: "entropy",
-    kernels.Divergence: "divergence",
-    kernels.Sampling: "sampling",
-    kernels.TokenStats: "token_stats",
-    kernels.Maxout: "maxout",
-    kernels.Elementwise: "elementwise",
+    kernels.Softmax: "softmax.forward",
+    kernels.SoftmaxGrad: "softmax.gradients",
+    kernels.TemperatureGrad: "softmax.temperature",
+    kernels.WeightedLogsumexp: "softmax.weighted",
+    kernels.Deviation: "softmax.deviation",
+    kernels.CrossEntropy: "losses.cross_entropy",
+    kernels.Entropy: "losses.entropy",
+    kernels.Divergence: "losses.divergence",
+    kernels.Sampling: "decoding.sampling",
+    kernels.TokenStats: "decoding.token_stats",
+    kernels.Maxout: "activations.maxout",
+    kernels.Elementwise: "activations.elementwise",
     kernels.GatherDot: "output_layers.gather",
     kernels.GatherSum: "output_layers.gather",
     kernels.ScatterAdd: "output_layers.scatter",

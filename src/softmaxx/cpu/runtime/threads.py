@@ -1,37 +1,29 @@
-"""The thread count, and the Python side of the pool in kernels/pool.py: its memory, and what a fork needs."""
+"""The Python side of the runtime: the thread count, the pool's memory, binding a plan to it, and what a fork needs."""
 
 import contextlib
 import ctypes
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from softmaxx.cpu.compiler import jit
-from softmaxx.cpu.records import LINE_BYTES, MAILBOX_BYTES, MAX_THREADS, Mailbox, Pool
+from softmaxx.cpu.compiler.memory import LINE_BYTES, WORD
+from softmaxx.cpu.runtime import cpython
+from softmaxx.cpu.runtime.structs import MAILBOX_BYTES, Mailbox, Pool, Schedule
+from softmaxx.cpu.runtime.structs import MAX_THREADS as MAX_THREADS
 
-_METH_FASTCALL = 0x80
+_POOL_PROGRAM, _XLA_PROGRAM = "softmaxx.cpu.runtime.pool", "softmaxx.cpu.runtime.xla"
 _OMP_PAUSE_SOFT = 1
 
-# PyDLL holds the GIL through each call; a private one keeps our argument types from other users of ctypes.
-_python = ctypes.PyDLL(ctypes.pythonapi._name, handle=ctypes.pythonapi._handle)
-_python.PyThread_allocate_lock.restype = ctypes.c_void_p
-_python.PyCFunction_NewEx.restype = ctypes.py_object
 
-
-def aligned_zeros(size: int) -> np.ndarray:
-    """Words that share no cache line with anything else."""
-    raw = np.zeros(size + 2 * LINE_BYTES, np.uint8)
-    return raw[-raw.ctypes.data % LINE_BYTES :][:size].view(np.int64)
-
-
-_pool = aligned_zeros(MAX_THREADS * MAILBOX_BYTES).reshape(MAX_THREADS, -1)
-_python.Py_IncRef(ctypes.py_object(_pool))  # never freed: workers outlive the interpreter
-chosen_count: int | None = None
+class ThreadConfig(NamedTuple):
+    threads: int
+    team: int = 0  # the size of the OpenMP team that they are part of, if they are not our own workers
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
@@ -58,11 +50,7 @@ def _default_count() -> int:
 
 
 count = _default_count()
-
-
-class ThreadConfig(NamedTuple):
-    threads: int
-    team: int = 0  # the size of the OpenMP team that they are part of, if they are not our own workers
+chosen_count: int | None = None
 
 
 def set_count(threads: int) -> None:
@@ -70,83 +58,94 @@ def set_count(threads: int) -> None:
     count = chosen_count = threads
 
 
+def _aligned_words(words: int) -> np.ndarray:
+    """Zeros on cache lines of their own."""
+    raw = np.zeros(words + 2 * LINE_BYTES // WORD, np.int64)
+    start = -raw.ctypes.data % LINE_BYTES // WORD
+    return raw[start : start + words]
+
+
+_pool = _aligned_words(MAX_THREADS * MAILBOX_BYTES // WORD).reshape(MAX_THREADS, -1)
+
+
+def _set_pool(**fields: int) -> None:
+    for name, word in fields.items():
+        _pool[0, Pool._fields.index(name)] = word
+
+
+def worker_count() -> int:
+    """How many threads of our own exist now."""
+    return int(_pool[0, Pool._fields.index("workers")])
+
+
+@functools.cache
+def _launcher() -> Callable[..., None]:
+    cpython.keep_forever(_pool)  # workers outlive the interpreter
+    _set_pool(**cpython.system_services())
+    return cpython.make_launcher(_pool.ctypes.data)
+
+
+@functools.cache
+def _load_pool() -> None:
+    address_of = jit.load(_POOL_PROGRAM)
+    _set_pool(parallel_for=address_of("parallel_for"), start_workers=address_of("start_workers"))
+
+
+def bind_plan(address_of: Callable[[str], int], schedule: Schedule, words: Sequence[int]) -> Callable[..., None]:
+    """`launch(*operands)` for a loaded kernel. `words` follow the schedule, for the kernel to read."""
+    if schedule.max_threads > 1:
+        _load_pool()
+    functions = {name: address_of(name) for name in ("run_task", "drain", "prologue", "epilogue")}
+    plan = _aligned_words(len(schedule) + len(words))
+    plan[:] = *schedule._replace(**functions), *words
+    return functools.partial(_launcher(), plan)
+
+
 def borrow_openmp(library_path: str) -> bool:
     """Let calls run on the OpenMP threads of a loaded library. Returns whether it has any.
 
     After its own work they spin for milliseconds, and workers of ours would have to fight them for the cores.
     """
-    library, fields = ctypes.CDLL(library_path), Pool._fields
+    library = ctypes.CDLL(library_path)
     try:
-        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
+        _set_pool(
+            openmp_parallel=cpython.c_address(library, "GOMP_parallel"),
+            openmp_thread_number=cpython.c_address(library, "omp_get_thread_num"),
+            openmp_thread_count=cpython.c_address(library, "omp_get_num_threads"),
+        )
         # A child that inherits a team waits for ever on threads that it does not have.
         os.register_at_fork(before=functools.partial(library.omp_pause_resource_all, _OMP_PAUSE_SOFT))
     except AttributeError:
         return False
-    _pool[0, fields.index("openmp_parallel") : len(fields)] = [_address(function) for function in functions]
     return True
 
 
-def _held_lock() -> int:
-    lock = _python.PyThread_allocate_lock()
-    _python.PyThread_acquire_lock(ctypes.c_void_p(lock), 1)
-    return lock
+def xla_handler() -> Callable[[int], int]:
+    """The ctypes function to register with XLA. Its first input is an `xla_header`; the operands follow."""
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(jit.load(_XLA_PROGRAM)("handler"))
 
 
-def _address(function: Callable[..., object]) -> int:
-    return ctypes.c_void_p.from_buffer(function).value or 0  # type: ignore[arg-type]
-
-
-@functools.cache
-def launcher() -> Callable[..., None]:
-    """`launch(plan, *operands)`, as a builtin: ctypes alone would take longer than a small softmax."""
-    address_of = jit.load("softmaxx.cpu.kernels.runtime")
-    constants = dict(
-        parallel_for=address_of("parallel_for"),
-        start_thread=_address(_python.PyThread_start_new_thread),
-        allocate_lock=_address(_python.PyThread_allocate_lock),
-        acquire_lock=_address(_python.PyThread_acquire_lock_timed),
-        release_lock=_address(_python.PyThread_release_lock),
-        release_gil=_address(_python.PyEval_SaveThread),
-        acquire_gil=_address(_python.PyEval_RestoreThread),
-        new_reference=_address(_python.Py_NewRef),
-        allocate=_address(_python.PyMem_RawMalloc),
-        free=_address(_python.PyMem_RawFree),
-        allocate_zeros=_address(_python.PyMem_RawCalloc),
-        raise_no_memory=_address(_python.PyErr_NoMemory),
-        address_from_int=_address(_python.PyLong_AsVoidPtr),
-        none=id(None),
-        float_type=id(float),
-        int_type=id(int),
-        held_lock=_held_lock(),
-    )
-    _pool[0, [Pool._fields.index(name) for name in constants]] = list(constants.values())
-    name = ctypes.create_string_buffer(b"launch")
-    method = (ctypes.c_int64 * 4)(ctypes.addressof(name), address_of("launch"), _METH_FASTCALL, 0)
-    return _python.PyCFunction_NewEx(method, ctypes.py_object(_pool), ctypes.py_object((name, method)))
-
-
-def xla_handler() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(jit.load("softmaxx.cpu.kernels.xla")("handler"))
-
-
-def xla_header(bound: Any) -> np.ndarray:
-    """What that handler needs to run a result of calls.bind. It cannot start workers, so they start now."""
-    ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.load("softmaxx.cpu.kernels.runtime")("hire"))(
-        _pool.ctypes.data, count
-    )
-    return np.array([bound.args[0].ctypes.data, _pool.ctypes.data], np.uint64)
+def xla_header(launch: Callable[..., None]) -> np.ndarray:
+    """The addresses of a bound plan, which the caller must keep alive, and of the pool."""
+    assert isinstance(launch, functools.partial)
+    (plan,) = launch.args
+    threads = int(plan[Schedule._fields.index("max_threads")])
+    if threads > 1:  # the handler has no GIL, so it cannot start workers
+        start = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(jit.load(_POOL_PROGRAM)("start_workers"))
+        start(_pool.ctypes.data, threads, int(plan[Schedule._fields.index("team")]))
+    return np.array([plan.ctypes.data, _pool.ctypes.data], np.uint64)
 
 
 def _before_fork() -> None:
     """Fork with no threads of ours, so that Python has no cause to warn."""
-    if _pool[0, Pool._fields.index("workers")]:
-        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.load("softmaxx.cpu.kernels.runtime")("dismiss"))(_pool.ctypes.data)
+    if worker_count():
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(jit.load(_POOL_PROGRAM)("stop_workers"))(_pool.ctypes.data)
 
 
 def _after_fork_in_child() -> None:
     global count
     # Another thread may have been in a call at the fork, and left workers counted or tiles in their workspaces.
-    _pool[0, [Pool._fields.index(name) for name in ("busy", "workers", "equipped")]] = 0
+    _set_pool(busy=0, workers=0, worker_workspaces=0)
     _pool[1:, Mailbox._fields.index("lock")] = 0
     count = chosen_count or _default_count()
 

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from softmaxx.core.iteration import ArrayLayout
 from softmaxx.core.kernels import MatrixKernel
 from softmaxx.cpu.compiler import jit
-from softmaxx.cpu.records import MAX_OPERANDS, Plan
-from softmaxx.cpu.runtime.threads import ThreadConfig
-from softmaxx.cpu.tiling.rows import _launcher_of
+from softmaxx.cpu.runtime.structs import MAX_OPERANDS, Schedule
+from softmaxx.cpu.runtime.threads import ThreadConfig, bind_plan
 from softmaxx.cpu.tiling.variants import KERNELS, MatrixVariant, Operand
 
 _COST_PER_THREAD = 1 << 15  # less work than this does not repay waking a worker
@@ -28,14 +27,5 @@ def bind(kernel: MatrixKernel, arrays: Sequence[ArrayLayout], threads: ThreadCon
     width = shapes[kernel.unrolled][-1] if kernel.unrolled else 0
     variant = MatrixVariant(kernel, "f8" if x.dtype.itemsize == 8 else "f4", tuple(operands), width)
     tasks = max(1, min(threads.threads, kernel.cost(shapes) // _COST_PER_THREAD))
-    address_of = jit.load(KERNELS, variant)
-    plan = Plan(*[0] * len(Plan._fields))._replace(
-        run_tile=address_of("run_task"),
-        prologue=address_of("prologue"),
-        epilogue=address_of("epilogue"),
-        team=threads.team,
-        releases_gil=1,
-        tile_threads=tasks,
-        tiles=tasks,
-    )
-    return _launcher_of([*plan, *words])
+    schedule = Schedule(tasks=tasks, threads=tasks, max_threads=tasks, team=threads.team)
+    return bind_plan(jit.load(KERNELS, variant), schedule, words)

@@ -1,17 +1,22 @@
-"""Turns any shape, axes and strides into tiles of rows, and shares them among threads."""
+"""Cuts a layout into tiles of rows and blocks of columns, and decides how many threads to use.
+
+A plan is a Schedule, then a Tiling, then the layout's dimensions. Each of those is a size and every operand's stride.
+"""
 
 import math
 from typing import NamedTuple
 
 from softmaxx.core.iteration import Layout
-from softmaxx.cpu.records import (
-    BAND_ACROSS,
-    HEADER_BYTES,
-    KERNEL_TABLES,
-    RUN,
-    TABLE_ROW_BYTES,
-    Plan,
-)
+from softmaxx.cpu.runtime.structs import HEADER_BYTES, Schedule
+
+# The dimensions, in the plan's order: a tile's rows, its columns, and then the other kept ones, which number slabs of
+# rows. Last come the other reduced ones, which number the segments of a row.
+ROWS, COLUMNS, SLABS = range(3)
+
+RUN = 4  # vectors that a sweep handles at once
+BAND_ACROSS = 3 * RUN  # columns that a sweep across a wide tile streams at once
+TABLE_ROW_BYTES = 128  # the most that a table holds about one row
+KERNEL_TABLES = 4  # a kernel's own; one for each block follows
 
 TILE_ELEMENTS = 8192
 PACKED_TILE_ELEMENTS = 4096
@@ -23,9 +28,27 @@ MOST_BLOCKS = 64
 LONGEST_BAND = 16384  # bounds the drift of a rough sum
 ELEMENTS_PER_THREAD = 12288  # less work than this does not repay waking a worker
 BATCH_ELEMENTS = 1 << 16  # what a thread claims at a time
-SHORT_SHARE = 1 << 19  # helping with fewer elements loses more in moving them between caches than it gains
-TABLES_BYTES = 1 << 20  # with the stash, or a packed tile's few small buffers, this must fit in WORKSPACE_BYTES
-STASH_BYTES = 1 << 20
+STEALING_ELEMENTS = 1 << 19  # stealing from a thread with fewer loses more in moving them between caches than it gains
+TABLES_BYTES = 1 << 20  # with one large buffer, or a packed tile's few small ones, this must fit in WORKSPACE_BYTES
+BUFFER_BYTES = 1 << 20
+
+
+class Tiling(NamedTuple):
+    slab_dimensions: int
+    segment_dimensions: int
+    tiles_per_slab: int
+    tile_rows: int
+    blocks: int  # in a row
+    block_threads: int
+    pieces: int  # in a row
+    pieces_per_block: int
+    pieces_per_segment: int
+    piece_length: int
+    band: int  # how many columns a sweep takes from one row before it turns to the next
+    table_bytes: int
+    buffer_offset: int  # in the workspace
+    buffer_columns: int
+    buffer_bytes: int  # 0 if a tile does not fit
 
 
 def _ceil_div(number: int, divisor: int) -> int:
@@ -64,7 +87,6 @@ def crowds_the_cache(layout: Layout) -> bool:
 
 
 def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool, vector_bytes: int) -> int:
-    """How many columns a sweep takes from one row before it turns to the next."""
     if layout.is_ragged:
         return cuts.piece_length
     if layout.direction == "along":
@@ -76,8 +98,7 @@ def _band(layout: Layout, cuts: _Cuts, is_wide: bool, is_cached: bool, vector_by
     return cuts.piece_length if is_cached else BAND_ACROSS
 
 
-def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_rows: bool) -> Plan:
-    """A plan with all but the kernel filled in."""
+def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, splits_rows: bool) -> tuple[Schedule, Tiling]:
     direction, (rows, _), (columns, _) = layout.direction, layout.kept[0], layout.reduced[0]
     columns = max(columns, 1)  # ragged rows may all be empty
     slabs, segments = (math.prod(size for size, _ in group[1:]) for group in (layout.kept, layout.reduced))
@@ -94,7 +115,7 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_
     else:
         narrowest = max(NARROWEST_STRIP if is_cached else 2 * NARROWEST_STRIP, 4 * TILE_ELEMENTS // length)
         strips = max(rows // narrowest, _ceil_div(rows, MOST_TILE_ROWS))
-        if cuts.blocks < threads or not shares_rows:  # only tiles can occupy the threads
+        if cuts.blocks < threads or not splits_rows:  # only tiles can occupy the threads
             strips = max(strips, _ceil_div(threads, slabs))
         tile_rows = _round_up(_ceil_div(rows, strips), lanes)
     tables = KERNEL_TABLES + cuts.blocks
@@ -102,34 +123,33 @@ def divide(layout: Layout, lanes: int, itemsize: int, most_threads: int, shares_
     tiles_per_slab = _ceil_div(rows, tile_rows)
     tiles = slabs * tiles_per_slab
 
-    def slowest_share(tasks: int) -> float:
+    def busiest_thread(tasks: int) -> float:
+        """Its fraction of the work."""
         return _ceil_div(tasks, threads) / tasks
 
-    shares_blocks = shares_rows and slowest_share(cuts.blocks) < 0.8 * slowest_share(tiles)
-    tasks = tiles * cuts.blocks if shares_blocks else tiles
+    is_by_blocks = splits_rows and busiest_thread(cuts.blocks) < 0.8 * busiest_thread(tiles)
+    tasks = tiles * cuts.blocks if is_by_blocks else tiles
     table_bytes = _round_up(tile_rows, lanes) * TABLE_ROW_BYTES
-    stash_columns = cuts.pieces * cuts.piece_length
-    stash_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * stash_columns * itemsize
-    return Plan(
-        run_tile=0,
-        close=0,
-        prologue=0,
-        epilogue=0,
-        team=0,
-        flushes_subnormals=0,
+    buffer_columns = cuts.pieces * cuts.piece_length
+    buffer_bytes = (tile_rows if direction == "along" else _round_up(tile_rows, lanes)) * buffer_columns * itemsize
+    tile_threads, block_threads = (1, min(threads, cuts.blocks)) if is_by_blocks else (min(threads, tiles), 1)
+    schedule = Schedule(
+        tasks=tiles,
+        threads=tile_threads,
+        max_threads=max(tile_threads, block_threads),
+        batch=_ceil_div(BATCH_ELEMENTS * tasks, elements) if elements > threads * STEALING_ELEMENTS else 0,
         releases_gil=elements > 4096,
-        tile_threads=1 if shares_blocks else min(threads, tiles),
-        block_threads=min(threads, cuts.blocks) if shares_blocks else 1,
-        batch=_ceil_div(BATCH_ELEMENTS * tasks, elements) if elements > threads * SHORT_SHARE else 0,
-        kept_dimensions=len(layout.kept) - 1,
-        reduced_dimensions=len(layout.reduced) - 1,
-        tiles=tiles,
+    )
+    return schedule, Tiling(
+        slab_dimensions=len(layout.kept) - 1,
+        segment_dimensions=len(layout.reduced) - 1,
+        block_threads=block_threads,
         tiles_per_slab=tiles_per_slab,
         tile_rows=tile_rows,
         band=_band(layout, cuts, tile_rows > lanes, is_cached, lanes * itemsize),
         table_bytes=table_bytes,
-        stash_offset=HEADER_BYTES + tables * table_bytes,
-        stash_columns=stash_columns,
-        stash_bytes=stash_bytes if stash_bytes <= STASH_BYTES and not layout.is_ragged else 0,
+        buffer_offset=HEADER_BYTES + tables * table_bytes,
+        buffer_columns=buffer_columns,
+        buffer_bytes=buffer_bytes if buffer_bytes <= BUFFER_BYTES and not layout.is_ragged else 0,
         **cuts._asdict(),
     )

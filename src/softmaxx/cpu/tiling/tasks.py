@@ -8,12 +8,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from softmaxx.cpu.codegen import elements, memory
-from softmaxx.cpu.codegen.memory import Record, load
-from softmaxx.cpu.codegen.simd import Int, Value, as_value, emit
-from softmaxx.cpu.kernels.runtime import Call
-from softmaxx.cpu.records import Plan
+from softmaxx.cpu.compiler import dtypes
+from softmaxx.cpu.compiler.control import Body
+from softmaxx.cpu.compiler.isa import lanes_of
+from softmaxx.cpu.compiler.memory import Struct, gather_at, load, store
+from softmaxx.cpu.compiler.values import Int, Value, as_value
+from softmaxx.cpu.runtime.structs import Arguments, Schedule
 from softmaxx.cpu.tiling.variants import MatrixVariant, Operand
+from softmaxx.cpu.tiling.views import load_vector, store_vector
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,37 +30,31 @@ class Array:
 
     @property
     def storage(self) -> np.dtype:
-        return elements.storage(self.operand.dtype)
+        return dtypes.storage(self.operand.dtype)
 
     def address_of(self, *index: Int) -> Value:
         return sum((each * stride for each, stride in zip(index, self.strides, strict=False)), self.address)
 
     def __getitem__(self, index: tuple[Int, ...] | Int) -> Value:
         address = self.address_of(*index) if isinstance(index, tuple) else self.address_of(index)
-        return elements.decode(load(address, self.storage), self.operand.dtype)
+        return dtypes.decode(load(address, self.storage), self.operand.dtype)
 
     def __setitem__(self, index: tuple[Int, ...], value: Value) -> None:
-        memory.store(self.address_of(*index), elements.encode(value, self.operand.dtype))
+        store(self.address_of(*index), dtypes.encode(value, self.operand.dtype))
 
     def load(self, *index: Int, count: Value | None = None) -> Value:
         """Along the last axis. With a `count`, the lanes from there on touch no memory and hold anything."""
-        if self.operand.access == "adjacent":
-            stored = load(self.address_of(*index), self.storage, self.lanes, count)
-        else:
-            stored = memory.gather(self.address_of(*index), self.strides[-1], self.storage, self.lanes, count)
-        return elements.decode(stored, self.operand.dtype)
+        _, dtype, access, _ = self.operand
+        return load_vector(dtype, access, self.address_of(*index), self.strides[-1], self.lanes, count)
 
     def store(self, *index: Int, value: Value, count: Value | None = None) -> None:
-        stored = elements.encode(value, self.operand.dtype)
-        if self.operand.access == "adjacent":
-            memory.store(self.address_of(*index), stored, count)
-        else:
-            memory.scatter(self.address_of(*index), self.strides[-1], stored, count)
+        _, dtype, access, _ = self.operand
+        store_vector(dtype, access, self.address_of(*index), self.strides[-1], value, count)
 
     def take(self, indices: Value, *index: Int) -> Value:
         """The elements at a vector of indices on the first axis, and at `index` on the others."""
-        stored = memory.gather_at(self.address_of(0, *index), indices * self.strides[0], self.storage)
-        return elements.decode(stored, self.operand.dtype)
+        stored = gather_at(self.address_of(0, *index), indices * self.strides[0], self.storage)
+        return dtypes.decode(stored, self.operand.dtype)
 
 
 class Task:
@@ -66,19 +62,19 @@ class Task:
 
     def __init__(self, variant: MatrixVariant, arguments: Value, number: Int, workspace: Value) -> None:
         self.variant, self.number, self.workspace = variant, as_value(number), workspace
-        self.call = Record(Call, arguments)
+        self.arguments = Struct(Arguments, arguments)
         self.dtype = np.dtype(variant.compute)
-        self.lanes = emit.isa.vector_bytes // self.dtype.itemsize
-        plan = Record(Plan, self.call.plan)
-        self.tasks = plan.tiles
-        words = (load(plan.after(i)) for i in itertools.count())
+        self.lanes = lanes_of(self.dtype)
+        schedule = Struct(Schedule, self.arguments.plan)
+        self.tasks = schedule.tasks
+        words = (load(schedule.after(i)) for i in itertools.count())
         self.arrays: dict[str, Array] = {}
         for operand, position, axes in variant.operands:
             shape = tuple(itertools.islice(words, axes))
             strides: list[Int] = list(itertools.islice(words, axes))
             if axes and operand.access == "adjacent":
-                strides[-1] = elements.storage(operand.dtype).itemsize
-            address = load(self.call.after(position))
+                strides[-1] = dtypes.storage(operand.dtype).itemsize
+            address = load(self.arguments.after(position))
             self.arrays[operand.name] = Array(operand, self.lanes, address, shape, tuple(strides))
 
     def __getitem__(self, name: str) -> Array:
@@ -92,6 +88,6 @@ class Task:
         return count * self.number // self.tasks, count * (self.number + 1) // self.tasks
 
 
-def task_function(variant: MatrixVariant, run: Callable[[Task], None]) -> Callable[[Value, Value, Value], None]:
+def task_function(variant: MatrixVariant, run: Callable[[Task], None]) -> Body:
     """Makes a kernel's "run_task"."""
     return lambda arguments, number, workspace: run(Task(variant, arguments, number, workspace))

@@ -38,11 +38,14 @@ class Variant(NamedTuple):
     kernel: Kernel
     compute: str  # the type to compute in
     direction: Direction
-    stashes: bool  # a copy of a tile fits in the workspace
+    has_buffers: bool  # a copy of a tile fits in the workspace
     operands: tuple[Operand, ...]
     traffic: Traffic
     last_columns: int  # for packed rows: a power of two that covers the columns in their last vector
     is_ragged: bool = False  # the operand "bounds" gives the columns at which each row starts and stops
+
+    def has(self, name: str) -> bool:
+        return any(operand.name == name for operand in self.operands)
 
 
 class MatrixVariant(NamedTuple):

@@ -1,8 +1,8 @@
 """Draws from Walker's alias table: first a bucket, then a coin between its own number and its alias."""
 
 from softmaxx.core import splitmix
-from softmaxx.cpu.codegen.control import Exports, Variable, for_vectors, when
-from softmaxx.cpu.codegen.simd import F64, I64, constant, minimum, vector, where
+from softmaxx.cpu.compiler.control import Exports, Variable, for_vectors, when
+from softmaxx.cpu.compiler.values import F64, I64, constant, minimum, vector, where
 from softmaxx.cpu.tiling.tasks import Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 

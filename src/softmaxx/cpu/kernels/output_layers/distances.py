@@ -3,10 +3,13 @@
 As in a matrix product, the centres are first packed into panels that have a lane for each centre.
 """
 
-from softmaxx.cpu.codegen.control import Exports, Variable, for_range, when
-from softmaxx.cpu.codegen.memory import Record, load, store
-from softmaxx.cpu.codegen.simd import I64, Value, constant, emit, fma, minimum, vector
-from softmaxx.cpu.kernels.runtime import Call, allocate, free
+from softmaxx.cpu.compiler.control import Exports, Variable, for_range, when
+from softmaxx.cpu.compiler.ir import emit
+from softmaxx.cpu.compiler.isa import fma
+from softmaxx.cpu.compiler.memory import Struct, load, store
+from softmaxx.cpu.compiler.values import I64, Value, constant, minimum, vector
+from softmaxx.cpu.runtime.structs import Arguments
+from softmaxx.cpu.runtime.workspaces import allocate, free
 from softmaxx.cpu.tiling.tasks import Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 
@@ -22,8 +25,8 @@ def _panel_column(task: Task, panels: Value, first_center: Value, column: Value)
 def _pack_centers(task: Task) -> None:
     centers, width = task["centers"], _PANEL_VECTORS * task.lanes
     count, depth = centers.shape
-    panels = allocate(task.call, (count + width) * depth * task.dtype.itemsize)
-    task.call.set(shared=panels)
+    panels = allocate(task.arguments, (count + width) * depth * task.dtype.itemsize)
+    task.arguments.set(from_prologue=panels)
     with when(panels != 0):
         for first in for_range(0, count, width):
             rows = minimum(first + vector(range(width), I64), count - 1)
@@ -49,7 +52,7 @@ def _tile(task: Task, panels: Value, points: list[Value], first_center: Value) -
 
 
 def _distances(task: Task) -> None:
-    panels, (start, stop) = task.call.shared, task.span(task["x"].shape[0])
+    panels, (start, stop) = task.arguments.from_prologue, task.span(task["x"].shape[0])
     height = emit.isa.registers // (2 * _PANEL_VECTORS)  # the sums take half of the registers
     with when(panels != 0):
         for block in for_range(start, stop, _BLOCK_POINTS):
@@ -63,8 +66,8 @@ def exports(variant: MatrixVariant) -> Exports:
         _pack_centers(Task(variant, arguments, 0, workspace))
 
     def epilogue(arguments: Value, workspace: Value) -> None:
-        call = Record(Call, arguments)
-        with when(call.shared != 0):
-            free(call, call.shared)
+        panels = Struct(Arguments, arguments).from_prologue
+        with when(panels != 0):
+            free(Struct(Arguments, arguments), panels)
 
     return {"prologue": prologue, "run_task": task_function(variant, _distances), "epilogue": epilogue}

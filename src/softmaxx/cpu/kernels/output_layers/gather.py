@@ -3,9 +3,10 @@
 import math
 
 from softmaxx.core.kernels import GatherDot
-from softmaxx.cpu.codegen import memory
-from softmaxx.cpu.codegen.control import Exports, Variable, for_range, when
-from softmaxx.cpu.codegen.simd import constant, fma, maximum, minimum, where
+from softmaxx.cpu.compiler.control import Exports, Variable, for_range, when
+from softmaxx.cpu.compiler.isa import fma
+from softmaxx.cpu.compiler.memory import prefetch
+from softmaxx.cpu.compiler.values import constant, maximum, minimum, where
 from softmaxx.cpu.kernels.output_layers.matrix_rows import (
     PREFETCH_DISTANCE,
     as_id,
@@ -29,7 +30,7 @@ def _gather_dot(task: Task) -> None:
             with when(has_row(matrix, upcoming)):
                 prefetch_row(task, matrix, upcoming)
                 if task.has("bias"):
-                    memory.prefetch(task["bias"].address_of(upcoming))
+                    prefetch(task["bias"].address_of(upcoming))
             score = Variable(where(row < 0, constant(-math.inf, task.dtype), math.nan))
             with when(has_row(matrix, row)):
                 score.value = dot(task, row, n)

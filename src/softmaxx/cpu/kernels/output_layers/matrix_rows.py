@@ -1,10 +1,12 @@
 """Reads single rows of a large matrix. Their length is fixed when compiling, so short ones need no loop."""
 
+import operator
 from collections.abc import Iterator
 
-from softmaxx.cpu.codegen import memory
-from softmaxx.cpu.codegen.control import Variable, for_range
-from softmaxx.cpu.codegen.simd import I64, Int, Value, constant, fma, where
+from softmaxx.cpu.compiler.control import Variable, for_range
+from softmaxx.cpu.compiler.isa import fma
+from softmaxx.cpu.compiler.memory import prefetch
+from softmaxx.cpu.compiler.values import I64, Int, Value, constant, first_lanes, where
 from softmaxx.cpu.tiling.tasks import Array, Task
 
 PREFETCH_DISTANCE = 12  # in rows
@@ -35,19 +37,16 @@ def for_chunks(task: Task) -> Iterator[list[tuple[Int, Value | None]]]:
 def dot(task: Task, row: Value, n: Value) -> Value:
     """matrix[row] @ x[n]"""
 
-    def load(name: str, index: Value, column: Int, count: Value | None) -> Value:
+    def read(name: str, index: Value, column: Int, count: Value | None) -> Value:
         entries = task[name].load(index, column, count=count).to(task.dtype)
-        is_padded = count is None or task[name].operand.access == "adjacent"
-        return entries if is_padded else where(memory.first_lanes(count, task.lanes), entries, 0.0)
+        is_padded = count is None or task[name].operand.access == "adjacent"  # with zeros
+        return entries if is_padded else where(first_lanes(count, task.lanes), entries, 0.0)
 
     total = Variable(constant(0, task.dtype, task.lanes))
     for chunk in for_chunks(task):
         for column, count in chunk:
-            total.value = fma(load("matrix", row, column, count), load("x", n, column, count), total.value)
-    sums = total.value
-    while sums.lanes > 1:
-        sums = Value.__add__(*sums.split(2))
-    return sums.lane(0)
+            total.value = fma(read("matrix", row, column, count), read("x", n, column, count), total.value)
+    return total.value.reduce(operator.add)
 
 
 def prefetch_row(task: Task, matrix: Array, row: Value, to_write: bool = False) -> None:
@@ -56,4 +55,4 @@ def prefetch_row(task: Task, matrix: Array, row: Value, to_write: bool = False) 
     if size and matrix.operand.access == "adjacent":
         start = matrix.address_of(row)
         for offset in *range(0, size - 1, _CACHE_LINE), size - 1:
-            memory.prefetch(start + offset, to_write)
+            prefetch(start + offset, to_write)

@@ -7,11 +7,12 @@ updates of its own rows, which takes no branch and shows which rows to prefetch.
 from typing import NamedTuple
 
 from softmaxx.core.kernels import ScatterAdd
-from softmaxx.cpu.codegen.control import Exports, Variable, for_range, loop, when
-from softmaxx.cpu.codegen.memory import Record
-from softmaxx.cpu.codegen.simd import F64, I64, Value, constant, fma, minimum, where
+from softmaxx.cpu.compiler.control import Exports, Variable, for_range, loop, when
+from softmaxx.cpu.compiler.isa import fma
+from softmaxx.cpu.compiler.memory import WORD, Struct
+from softmaxx.cpu.compiler.values import F64, I64, Value, constant, minimum, where
 from softmaxx.cpu.kernels.output_layers.matrix_rows import PREFETCH_DISTANCE, as_id, for_chunks, has_row, prefetch_row
-from softmaxx.cpu.records import HEADER_BYTES, WORD
+from softmaxx.cpu.runtime.structs import HEADER_BYTES
 from softmaxx.cpu.tiling.tasks import Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 
@@ -47,13 +48,13 @@ def _fill_queue(task: Task, queue: Value, k: Variable[Value], n: Variable[Value]
     with loop() as break_if:
         break_if((end.value >= queue + _QUEUE_LENGTH * _UPDATE_BYTES) | (n.value >= ids.shape[1]))
         row, is_last = as_id(ids[k.value, n.value]), k.value + 1 == ids.shape[0]
-        Record(_Update, end.value).set(row=row, k=k.value, n=n.value)
+        Struct(_Update, end.value).set(row=row, k=k.value, n=n.value)
         end.value += (has_row(task["out"], row) & _owns(task, row)).to(I64) * _UPDATE_BYTES
         k.value, n.value = where(is_last, 0, k.value + 1), n.value + is_last.to(I64)
     return end.value
 
 
-def _apply(task: Task, update: Record, factor: Value) -> None:
+def _apply(task: Task, update: Struct, factor: Value) -> None:
     x, out, row, n, dtype = task["x"], task["out"], update.row, update.n, factor.dtype
     scale = task["scales"][update.k, n].to(dtype) * factor
     for chunk in for_chunks(task):
@@ -77,9 +78,9 @@ def _scatter_add(task: Task) -> None:
         break_if((n.value >= ids.shape[1]) | (ids.shape[0] == 0))
         end = _fill_queue(task, queue, k, n)
         for address in for_range(queue, end, _UPDATE_BYTES):
-            upcoming = Record(_Update, minimum(address + PREFETCH_DISTANCE * _UPDATE_BYTES, end - _UPDATE_BYTES))
+            upcoming = Struct(_Update, minimum(address + PREFETCH_DISTANCE * _UPDATE_BYTES, end - _UPDATE_BYTES))
             prefetch_row(task, task["out"], upcoming.row, to_write=True)
-            _apply(task, Record(_Update, address), factor)
+            _apply(task, Struct(_Update, address), factor)
 
 
 def exports(variant: MatrixVariant) -> Exports:

@@ -7,14 +7,14 @@ import math
 
 from softmaxx.core import splitmix
 from softmaxx.core.kernels import TreeSample
-from softmaxx.cpu.codegen import trees
-from softmaxx.cpu.codegen.control import Exports, Variable, for_range, loop, when
-from softmaxx.cpu.codegen.memory import load, store
-from softmaxx.cpu.codegen.simd import F64, I64, Int, Value, constant, emit, maximum, where
-from softmaxx.cpu.kernels import vmath
+from softmaxx.cpu.compiler import trees
+from softmaxx.cpu.compiler.control import Exports, Variable, for_range, loop, when
+from softmaxx.cpu.compiler.isa import lanes_of
+from softmaxx.cpu.compiler.memory import WORD, load, store
+from softmaxx.cpu.compiler.values import F64, I64, Int, Value, constant, maximum, where
 from softmaxx.cpu.kernels.output_layers.matrix_rows import as_id, dot
-from softmaxx.cpu.kernels.runtime import allocated
-from softmaxx.cpu.records import WORD
+from softmaxx.cpu.math.functions import exp_neg, log1p_up_to_one
+from softmaxx.cpu.runtime.workspaces import allocated
 from softmaxx.cpu.tiling.tasks import Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 
@@ -41,8 +41,8 @@ def _children(task: Task, node: Node, n: Value) -> tuple[Node, Node, Value]:
     row = ~node.number
     first, second = (as_id(task["children"][row, side]) for side in (0, 1))  # side 1 has sigmoid(score)
     score = where(maximum(~first, ~second) < task["matrix"].shape[0], dot(task, row, n).to(F64), math.nan)
-    small = vmath.decay(abs(score).broadcast(emit.isa.vector_bytes // WORD), _TOLERANCE).lane(0)
-    cost = node.cost + vmath.log1p_up_to_one(small, _TOLERANCE)
+    small = exp_neg(abs(score).broadcast(lanes_of(F64)), _TOLERANCE).lane(0)
+    cost = node.cost + log1p_up_to_one(small, _TOLERANCE)
     left, right = Node(cost + maximum(0.0, score), first), Node(cost + maximum(0.0, -score), second)
     return trees.select(score > 0.0, right, left), trees.select(score > 0.0, left, right), small / (1.0 + small)
 
@@ -119,7 +119,7 @@ def _best_first_search(task: Task, heap: Heap, n: Value) -> None:
 
 
 def _top_k(task: Task) -> None:
-    with allocated(task.call, _NODE_BYTES * (task["matrix"].shape[0] + 3)) as address:
+    with allocated(task.arguments, _NODE_BYTES * (task["matrix"].shape[0] + 3)) as address:
         for n in for_range(*task.span(task["ids"].shape[0])):
             _best_first_search(task, Heap(address), n)
 

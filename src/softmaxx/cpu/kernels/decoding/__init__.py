@@ -1,0 +1,1 @@
+"""Top-k, top-p, min-p, sampling and token statistics."""

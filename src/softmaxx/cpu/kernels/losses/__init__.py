@@ -1,0 +1,1 @@
+"""Cross-entropy, entropy and KL divergence, each with its gradient."""

@@ -1,0 +1,1 @@
+"""softmax, log_softmax, logsumexp and their gradients. The losses build on the same sums."""

@@ -1,0 +1,57 @@
+"""Reads logits from the operands, and finds each row's largest."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from softmaxx.cpu.compiler.control import Variable
+from softmaxx.cpu.compiler.values import F32, F64, Value, maximum, where
+from softmaxx.cpu.tiling.context import Context
+from softmaxx.cpu.tiling.pieces import Piece
+from softmaxx.cpu.tiling.sweeps import reduce_rows
+from softmaxx.cpu.tiling.views import Position, Views
+
+
+def read_logits(views: Views, at: Position, dtype: np.dtype, name: str = "x") -> tuple[Value]:
+    """x + bias, rounded once, and -inf where an entry is dropped."""
+    logits = views[name].load(at).to(dtype)
+    if "bias" in views:
+        bias = views["bias"].load(at)
+        wide = dtype if np.can_cast(bias.dtype, F32) else F64
+        logits = (logits.to(wide) + bias.to(wide)).to(dtype)
+    if "where" in views:
+        logits = where(views["where"].load(at), logits, -math.inf)
+    if "mask" in views:
+        logits = where(views["mask"].load(at), -math.inf, logits)
+    return (logits,)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Top:
+    """The largest logit that is not NaN."""
+
+    logit: Value
+
+    @classmethod
+    def empty(cls, ctx: Context) -> _Top:
+        return _Top(ctx.full(-math.inf))
+
+    def merge(self, other: _Top) -> _Top:
+        return _Top(maximum(other.logit, self.logit))
+
+
+def _accumulate_top(piece: Piece, row: Value, top: Variable[_Top]) -> None:
+    for run in piece.for_runs(row):
+        # A NaN may hide its neighbours in the run, which is harmless: it makes the whole row NaN anyway.
+        top.value = top.value.merge(_Top(functools.reduce(maximum, piece.logits(run))))
+
+
+def find_tops(ctx: Context) -> Callable[[Value], Value]:
+    """Returns a function that gives the largest logits of a vector's worth of rows."""
+    tops = reduce_rows(ctx, _Top, _accumulate_top)
+    return lambda row: tops(row).logit

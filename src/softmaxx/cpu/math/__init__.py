@@ -1,0 +1,1 @@
+"""exp, log and accurate sums on vectors."""
