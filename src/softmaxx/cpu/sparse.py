@@ -77,9 +77,15 @@ def of_pairs(shape: tuple[int, ...], crew: ThreadConfig, rows: ndarray, values: 
     return SparseRows(shape, crew, rows[None], np.ones((1, len(rows)), values.dtype), vectors)
 
 
+_bind = functools.lru_cache(256)(
+    lambda kernel, crew, *each: matrices.bind(kernel, [ArrayLayout(*a) for a in each], crew)
+)
+
+
 def _run(kernel, crew, **arrays):
-    layouts = [ArrayLayout(name, each.shape, each.strides, each.dtype) for name, each in arrays.items()]
-    matrices.bind(kernel, layouts, crew)(*arrays.values())
+    _bind(kernel, crew, *[(name, each.shape, each.strides, each.dtype) for name, each in arrays.items()])(
+        *arrays.values()
+    )
     return list(arrays.values())[-1]
 
 

@@ -62,7 +62,8 @@ def _run(frame: Struct) -> Value:
 def _out_of_memory(frame: Struct) -> Value:
     """XLA_FFI_Error_Create follows the size, extension, version and internal interface in the table of functions."""
     arguments, message = on_stack(4), constant_bytes("out_of_memory", b"out of memory\0")
-    for i, word in enumerate((3 * WORD + 4, 0, message, _RESOURCE_EXHAUSTED)):
+    words: list[Int] = [3 * WORD + 4, 0, message, _RESOURCE_EXHAUSTED]
+    for i, word in enumerate(words):
         store(arguments + WORD * i, word)
     return call_c(load(frame.api + 6 * WORD), arguments)
 

@@ -12,7 +12,7 @@ from softmaxx.cpu.compiler.control import choose, for_range, when
 from softmaxx.cpu.compiler.memory import Struct, load, prefetch, stream
 from softmaxx.cpu.compiler.values import I64, Value, as_value, constant, first_lanes, maximum, minimum, where
 from softmaxx.cpu.tiling.context import Context, Table
-from softmaxx.cpu.tiling.plans import BAND_ACROSS, COLUMNS, ROWS, RUN, SLABS
+from softmaxx.cpu.tiling.plans import BAND_ACROSS, COLUMNS, RUN, SLABS
 from softmaxx.cpu.tiling.views import Buffer, Position, View
 
 T = TypeVar("T")
@@ -84,14 +84,11 @@ class Piece:
         return start, minimum(start + length, self.length)
 
     def _ragged_bounds(self, row: Value) -> tuple[Value, Value]:
-        """Clipped, so that bad bounds cannot lead outside x. Across, a whole tile is of one group."""
-        view, across = self.views["bounds"], self.ctx.sweeps_across
-        stride = self.ctx.stride(SLABS if across else ROWS, "bounds")
-        stride = where(stride == 0, view.storage.itemsize, stride)  # a lone group may be described as broadcast
-        address = view.address if across else view.address + row * stride
-        first, stop = (dtypes.decode(load(at, view.storage), view.operand.dtype) for at in (address, address + stride))
-        first = maximum(first.to(I64), 0)
-        return first, maximum(first, minimum(stop.to(I64), self.length))
+        """Across, a whole tile is of one group."""
+        view, size = self.views["bounds"], self.views["bounds"].storage.itemsize
+        address = view.address if self.ctx.sweeps_across else view.address + row * size
+        first, stop = (dtypes.decode(load(at, view.storage), view.operand.dtype) for at in (address, address + size))
+        return first.to(I64), stop.to(I64)
 
     def write(self, run: Run, results: Callable[[Run], list[Value]]) -> None:
         """Store a run of "out"."""

@@ -33,7 +33,7 @@ class Array:
         return dtypes.storage(self.operand.dtype)
 
     def address_of(self, *index: Int) -> Value:
-        return sum((each * stride for each, stride in zip(index, self.strides, strict=False)), self.address)
+        return self.address + sum(each * stride for each, stride in zip(index, self.strides, strict=False))
 
     def __getitem__(self, index: tuple[Int, ...] | Int) -> Value:
         address = self.address_of(*index) if isinstance(index, tuple) else self.address_of(index)

@@ -42,7 +42,7 @@ class Variant(NamedTuple):
     operands: tuple[Operand, ...]
     traffic: Traffic
     last_columns: int  # for packed rows: a power of two that covers the columns in their last vector
-    is_ragged: bool = False  # the operand "bounds" gives the columns at which each row starts and stops
+    is_ragged: bool = False  # the operand "bounds" is a dense, sorted list of the columns at which rows start and stop
 
     def has(self, name: str) -> bool:
         return any(operand.name == name for operand in self.operands)

@@ -110,10 +110,11 @@ def _write(row: Row, cutoffs: list[Cutoff], top: Value, temperature: Value, is_f
     largest = dtypes.largest(out.operand.dtype)
     overflows = (abs(top.to(F64)) > largest * temperature) & (abs(top) < math.inf)  # a shift keeps the distribution
     origin, dropped = where(overflows, top, 0.0).to(F64), where(is_faulty, math.nan, top.full(-math.inf))
+    cutoffs = [Cutoff(where(is_faulty, math.nan, each.logit), each.index) for each in cutoffs]  # NaN admits nothing
     inverse = minimum(1.0 / temperature, 1e300)
     for column, count in for_vectors(0, row.length, ctx.lanes):
         entry = row.entry(column, count)
-        is_kept = functools.reduce(operator.and_, (cutoff.admits(entry) for cutoff in cutoffs)) & ~is_faulty
+        is_kept = functools.reduce(operator.and_, (cutoff.admits(entry) for cutoff in cutoffs))
         logits = entry.logit
         if ctx.has("temperature"):
             shifted = logits.to(F64) - origin
