@@ -4,16 +4,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from backends import BACKENDS
 
 import softmaxx
+from softmaxx.core.iteration import Argument, arrange
+from softmaxx.core.kernels import GatherDot, Kernel, Sampling, Softmax
 from softmaxx.cpu.compiler import isa, jit
-from softmaxx.cpu.records import Operand, Variant
+from softmaxx.cpu.runtime import cpython
+from softmaxx.cpu.runtime.threads import ThreadConfig
+from softmaxx.cpu.tiling import rows
+from softmaxx.cpu.tiling.variants import KERNELS, MatrixVariant, Operand, Variant
 
+# Prints a result, and whether it had to compile.
 SCRIPT = """
-import sys, softmaxx as smx
-print(smx.softmax([0.0, 0.0]), "numba" in sys.modules)
+import softmaxx as smx
+from softmaxx.cpu.compiler import ir
+print(smx.softmax([0.0, 0.0]), hasattr(ir.emit, "isa"))
 """
 
 
@@ -43,9 +51,52 @@ def test_processes_compile_at_once(run_python, tmp_path):
     assert run_python(SCRIPT, **environment) == "[0.5 0.5] False"
 
 
-def test_the_users_numba_settings_do_not_matter(run_python, tmp_path):
-    settings = {"NUMBA_DISABLE_JIT": "1", "NUMBA_DEBUGINFO": "1", "NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "0"}
-    assert run_python(SCRIPT, SOFTMAXX_CACHE_DIR=str(tmp_path / "cache"), **settings) == "[0.5 0.5] True"
+def test_a_first_call_imports_little(run_python, tmp_path):
+    script = """
+        import sys, softmaxx as smx
+        print("llvmlite" in sys.modules)
+        smx.softmax([0.0, 0.0])
+        print(sorted({"numba", "ml_dtypes", "softmaxx.cpu.kernels.losses"} & set(sys.modules)))
+    """
+    assert run_python(script, SOFTMAXX_CACHE_DIR=str(tmp_path / "cache")).split() == ["False", "[]"]
+
+
+def test_the_layout_of_objects_is_checked():
+    expected = cpython.EXPECTED_LAYOUT
+    assert cpython.has_layout(expected)
+    for field in expected._fields:
+        for error in -8, 8, 1 << 40:
+            assert not cpython.has_layout(expected._replace(**{field: getattr(expected, field) + error}))
+
+
+@pytest.mark.parametrize(
+    ("change", "launcher"),
+    [
+        ("", "builtin_function_or_method"),
+        ("cpython.EXPECTED_LAYOUT = cpython.EXPECTED_LAYOUT._replace(array_data=24)", "function"),
+        (
+            "cpython.c_address = lambda dll, name, f=cpython.c_address: f(dll, name.replace('NewEx', 'Gone'))",
+            "function",
+        ),
+    ],
+)
+def test_an_unknown_python_is_only_slower(run_python, change, launcher):
+    printed = run_python(f"""
+        import numpy as np
+        from softmaxx.core import iteration, kernels
+        from softmaxx.cpu.runtime import cpython, threads
+        from softmaxx.cpu.tiling import rows
+        {change}
+        x, out = np.random.default_rng(0).normal(size=(2, 300, 1000))
+        strides = dict(x=x.strides, temperature=(0, 0), out=out.strides)
+        arguments = [iteration.Argument(name, x.dtype, each, name == "temperature") for name, each in strides.items()]
+        layout = iteration.arrange(x.shape, [1], list(strides.values()), 0)
+        launch = rows.bind(kernels.Softmax("probabilities"), x.dtype, layout, arguments, threads.ThreadConfig(3))
+        launch(x, 2.0, out.ctypes.data)  # an array, a float and an address
+        print(type(launch.func).__name__, threads.worker_count())
+        np.testing.assert_allclose(out, np.exp(x / 2) / np.exp(x / 2).sum(1, keepdims=True))
+    """)
+    assert printed == f"{launcher} 2"
 
 
 def test_an_interrupted_first_call_can_be_repeated(run_python, tmp_path):
@@ -68,11 +119,28 @@ def test_an_interrupted_first_call_can_be_repeated(run_python, tmp_path):
 
 def test_an_upgrade_of_any_file_gets_new_kernels(run_python, tmp_path):
     shutil.copytree(Path(softmaxx.__file__).parent, package := tmp_path / "softmaxx")
-    script, cache = "import softmaxx; print(softmaxx.activations.abs(-2.0))", str(tmp_path / "cache")
-    assert run_python(script, SOFTMAXX_CACHE_DIR=cache) == "2.0"
-    curves = package / "ops" / "curves.py"
-    curves.write_text(curves.read_text().replace("value = self.curve(", "value = 3 * self.curve("))
-    assert run_python(script, SOFTMAXX_CACHE_DIR=cache) == "6.0"
+    cache = str(tmp_path / "cache")
+    assert [run_python(SCRIPT, SOFTMAXX_CACHE_DIR=cache) for _ in range(2)] == ["[0.5 0.5] True", "[0.5 0.5] False"]
+    with (package / "activations.py").open("a") as file:  # code outside cpu/ can be traced into a kernel too
+        file.write("# changed\n")
+    assert run_python(SCRIPT, SOFTMAXX_CACHE_DIR=cache) == "[0.5 0.5] True"
+
+
+class SumOfSquares(Kernel):
+    pass
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((300, 7), 1), ((2, 50_000), 1), ((70, 33), 0)])
+def test_the_kernel_in_the_docs(monkeypatch, tmp_path, shape, axis):
+    page = (Path(__file__).parents[1] / "docs" / "kernels.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    monkeypatch.setattr(f"{KERNELS}.exports", names["exports"])
+    monkeypatch.setenv("SOFTMAXX_CACHE_DIR", str(tmp_path))
+    x, squares = np.random.default_rng(0).normal(size=shape), np.empty(shape[1 - axis])
+    arguments = [Argument("x", x.dtype, x.strides, False), Argument("squares", x.dtype, (8 * axis, 8 - 8 * axis), True)]
+    layout = arrange(shape, [axis], [each.strides for each in arguments], SumOfSquares().longest_packed)
+    rows.bind(SumOfSquares(), x.dtype, layout, arguments, ThreadConfig(2))(x, squares)
+    np.testing.assert_allclose(squares, (x * x).sum(axis))
 
 
 OTHER_TESTS = [
@@ -93,7 +161,7 @@ def test_lesser_instruction_sets(name):
         pytest.skip("this processor has no such lesser instruction set")
     files = [
         Path(__file__).with_name(f"test_{topic}.py")
-        for topic in ("accuracy", "special_rows", "weights", "inputs", "stress")
+        for topic in ("accuracy", "special_rows", "weights", "inputs", "stress", "matrix_kernels")
     ]
     files += [f"{Path(__file__).parent}/{test}" for test in OTHER_TESTS]
     command = [
@@ -116,26 +184,38 @@ NEON = isa.InstructionSet("neon", 16, True, "aarch64-unknown-linux-gnu", "generi
 ELF_MACHINE_AARCH64 = 183
 
 
+def on_rows(kernel, dtype, direction, traffic="cached"):
+    operands = (Operand("x", dtype, "adjacent"), Operand("out", dtype, "adjacent"))
+    operands += (Operand("top_p", "<f8", "repeated", True), Operand("fault", "<f4", "repeated", True)) * (
+        kernel == Sampling()
+    )
+    return Variant(kernel, "<f8" if dtype == "<f8" else "<f4", direction, True, operands, traffic, 2)
+
+
+GATHERED = {"x": "<f4", "matrix": "bfloat16", "ids": "<i4", "scores": "<f4"}
+
+
 @pytest.mark.parametrize(
-    ("program", "options", "dtype", "direction"),
+    ("program", "variant"),
     [
-        ("runtime", None, None, None),
-        ("softmax", None, "<f4", "along"),
-        ("softmax", "log", "<f8", "across"),
-        ("softmax", None, "<f2", "packed"),
+        *((f"softmaxx.cpu.runtime.{name}", None) for name in ("launcher", "pool", "xla")),
+        ("softmaxx.cpu.runtime.cpython", cpython.EXPECTED_LAYOUT),
+        (KERNELS, on_rows(Softmax("probabilities"), "<f4", "along", "streamed")),
+        (KERNELS, on_rows(Softmax("logs"), "<f8", "across")),
+        (KERNELS, on_rows(Softmax("probabilities"), "<f2", "packed")),
+        (KERNELS, on_rows(Sampling(), "<f4", "along")),
+        (
+            KERNELS,
+            MatrixVariant(
+                GatherDot(),
+                "f4",
+                tuple((Operand(*each, "adjacent"), i, 2) for i, each in enumerate(GATHERED.items())),
+                7,
+            ),
+        ),
     ],
 )
-def test_neon_compiles(program, options, dtype, direction):
-    operands = tuple(Operand(name, dtype, "adjacent", False) for name in ("x", "out"))
-    variant = Variant(
-        options,
-        "<f8" if dtype == "<f8" else "<f4",
-        direction,
-        True,
-        operands,
-        "streamed" if direction == "along" else "cached",
-        2,
-    )
+def test_neon_compiles(program, variant):
     code = jit.compile_program(program, variant, NEON)
     assert code[:4] == b"\x7fELF"
     assert code[18] == ELF_MACHINE_AARCH64

@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,18 +161,30 @@ def test_forks_while_another_thread_compiles_and_computes(run_python, tmp_path):
     assert output.split() == ["0"] * 20
 
 
-def test_the_users_numba_and_torch_are_untouched(run_python, tmp_path):
+def test_the_users_torch_and_environment_are_untouched(run_python, tmp_path):
     pytest.importorskip("torch")
     output = run_python(
         """
-        import os, numba, numpy as np, torch
+        import os, numpy as np, torch
         torch.set_num_threads(1)
         environment = dict(os.environ)
         import softmaxx as smx
         smx.softmax(np.ones((300, 1000), np.float32))
-        total = numba.njit(lambda x: np.exp(x).sum())(np.zeros(3))
-        print(total, torch.get_num_threads(), environment == os.environ, smx.logsumexp([0.0]))
+        print(torch.get_num_threads(), environment == os.environ)
         """,
         SOFTMAXX_CACHE_DIR=str(tmp_path / "cache"),
     )
-    assert output == "3.0 1 True 0.0"
+    assert output == "1 True"
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="needs Numba")
+def test_numba_can_use_the_same_llvm(run_python, tmp_path):
+    output = run_python(
+        """
+        import numba, numpy as np, softmaxx as smx
+        smx.softmax([0.0])
+        print(numba.njit(lambda x: np.exp(x).sum())(np.zeros(3)), smx.logsumexp([0.0]))
+        """,
+        SOFTMAXX_CACHE_DIR=str(tmp_path / "cache"),
+    )
+    assert output == "3.0 0.0"

@@ -28,7 +28,7 @@ from softmaxx.gpu.tiles import (
     row_sums,
     store_per_row,
 )
-from softmaxx.gpu.vmath import INF, UNIT, saturated, times
+from softmaxx.gpu.vmath import INF, UNIT, multiply_no_nan, saturated
 
 TARGETS, SMOOTHING, LIVE = map(tl.constexpr, (3, 5, 7))  # places in a summary; a moment follows its amount
 FIELDS = 8
@@ -42,7 +42,7 @@ class Gradient(NamedTuple):
     scale: Block
     mass: Block
     kept: Block  # 1 - smoothing
-    share: Block  # smoothing / live classes
+    uniform: Block  # smoothing / live classes
     label: Block
     at_label: Block
 
@@ -71,7 +71,9 @@ def _divisor_terms(tile: Tile) -> Block:
     weights = per_row(tile, tile.operands.sample_weight, 1.0)
     if tile.operands.ignore_index is not None:
         label, weights = _labels(tile)
-        weights = tl.where(weights != weights, 1.0, times(weights, _class_weights(tile, label).to(tl.float64)))
+        weights = tl.where(
+            weights != weights, 1.0, multiply_no_nan(weights, _class_weights(tile, label).to(tl.float64))
+        )
     return tl.where(has_row(tile), weights, 0.0)
 
 
@@ -104,12 +106,12 @@ def summarise(tile: Tile, inputs: Group) -> Group:
     summary, nothing = statistics.summarise(tile, logits), tl.zeros(tile.rows.shape, tile.setup.wide)
     gaps = statistics.gaps(tile, logits, summary[0].to(logits.dtype))
     if tile.operands.ignore_index is None:
-        summary += row_sums(tile, targets), row_sums(tile, times(targets, gaps))
+        summary += row_sums(tile, targets), row_sums(tile, multiply_no_nan(targets, gaps))
     else:
         summary += nothing, nothing
     if tile.operands.label_smoothing is not None:
         live = tl.sum((logits != -INF).to(tl.int32), 1, keep_dims=True).to(tile.setup.wide)
-        summary += row_sums(tile, live_weights), row_sums(tile, times(live_weights, gaps)), live
+        summary += row_sums(tile, live_weights), row_sums(tile, multiply_no_nan(live_weights, gaps)), live
     else:
         summary += nothing, nothing, nothing
     return summary
@@ -117,7 +119,7 @@ def summarise(tile: Tile, inputs: Group) -> Group:
 
 @triton.jit
 def _merge_masses(amounts: Block, moments: Block, gaps: Block) -> Group:
-    return tl.sum(amounts, 1, True), tl.sum(moments + times(amounts, gaps), 1, True)
+    return tl.sum(amounts, 1, True), tl.sum(moments + multiply_no_nan(amounts, gaps), 1, True)
 
 
 @triton.jit
@@ -133,31 +135,31 @@ def merge(tile: Tile, summaries: Group) -> Group:
 @triton.jit
 def finish(tile: Tile, summary: Group, stores: Scalar) -> Gradient:
     found, smoothing = statistics.distribution(tile, summary), per_row(tile, tile.operands.label_smoothing, 0.0)
-    kept, share = 1.0 - smoothing, smoothing / tl.maximum(summary[LIVE], 1.0)
-    spread = share * summary[SMOOTHING]
+    kept, uniform = 1.0 - smoothing, smoothing / tl.maximum(summary[LIVE], 1.0)
+    smoothing_mass = uniform * summary[SMOOTHING]
     log_sum = tl.where(found.total != found.total, float("nan"), found.log_sum.to(tl.float64))
     if tile.operands.ignore_index is None:
         weights = per_row(tile, tile.operands.sample_weight, 1.0)
-        hit, moment = kept * summary[TARGETS], times(kept, summary[TARGETS + 1])
+        target_mass, moment = kept * summary[TARGETS], multiply_no_nan(kept, summary[TARGETS + 1])
         is_impossible = (tl.abs(moment) == INF) & (found.top < INF)
-        label, at_label = tl.full(hit.shape, -1, tl.int64), hit
+        label, at_label = tl.full(target_mass.shape, -1, tl.int64), target_mass
     else:
         label, weights = _labels(tile)
         logit, class_weight = statistics.read_logits(tile, label), _class_weights(tile, label).to(tl.float64)
-        hit, exp = kept * class_weight, statistics.exponentials(tile, logit, found.top, False).to(tl.float64)
-        moment = times(hit, statistics.gaps(tile, logit, found.top).to(tl.float64))
+        target_mass, exp = kept * class_weight, statistics.exponentials(tile, logit, found.top, False).to(tl.float64)
+        moment = multiply_no_nan(target_mass, statistics.gaps(tile, logit, found.top).to(tl.float64))
         others = tl.where(logit == found.top, found.rest, found.total - exp * (1 / UNIT))
-        at_label = share * (summary[SMOOTHING] - class_weight) - (hit + spread) * others / found.total
-        is_impossible, label = (logit == -INF) & (hit != 0), tl.where(logit == -INF, -1, label)
+        at_label = uniform * (summary[SMOOTHING] - class_weight) - (target_mass + smoothing_mass) * others / found.total
+        is_impossible, label = (logit == -INF) & (target_mass != 0), tl.where(logit == -INF, -1, label)
 
     if tile.divisors is not None:
         divisor = tl.sum(tl.load(tile.divisors + tl.arange(0, DIVISOR_PARTS)))
         weights = tl.where(divisor == 0, 0.0 * weights, weights / divisor)
-    loss = (moment + share * summary[SMOOTHING + 1]) + (hit + spread) * log_sum
-    store_per_row(tile, tile.operands.losses, times(weights, loss), stores)
+    loss = (moment + uniform * summary[SMOOTHING + 1]) + (target_mass + smoothing_mass) * log_sum
+    store_per_row(tile, tile.operands.losses, multiply_no_nan(weights, loss), stores)
     scale = per_row(tile, tile.operands.grad_scale, 1.0) / per_row(tile, tile.operands.temperature, 1.0)
-    scale = times(tl.where(is_impossible & (log_sum == log_sum), 0.0 * weights, weights), scale)
-    return Gradient(found, scale, hit + spread, kept, share, label, at_label)
+    scale = multiply_no_nan(tl.where(is_impossible & (log_sum == log_sum), 0.0 * weights, weights), scale)
+    return Gradient(found, scale, target_mass + smoothing_mass, kept, uniform, label, at_label)
 
 
 @triton.jit
@@ -166,13 +168,13 @@ def write(tile: Tile, row: Gradient, inputs: Group, columns: Block) -> Block:
     dtype: tl.constexpr = tile.setup.dtype
     results = statistics.scaled_probabilities(tile, logits, row.found, row.scale * row.mass)
     if tile.operands.ignore_index is None:
-        own = targets * row.kept.to(dtype) + live_weights * row.share.to(dtype)
+        own = targets * row.kept.to(dtype) + live_weights * row.uniform.to(dtype)
         shortfall = (row.mass * row.found.rest / row.found.total).to(dtype)  # mass * (1 - the top's probability)
         exact = ((row.mass.to(dtype) - own) - shortfall) * saturated(row.scale, dtype)
         is_lone_top = (logits == row.found.top) & (row.found.rest < 0.5) & (logits > -INF)
         results = tl.where(is_lone_top, exact, results - own * saturated(row.scale, dtype))
     else:
         if tile.operands.label_smoothing is not None:
-            results -= live_weights * saturated(row.scale * row.share, dtype)
+            results -= live_weights * saturated(row.scale * row.uniform, dtype)
         results = tl.where(columns == row.label, (row.scale * row.at_label).to(dtype), results)
     return tl.where(row.scale == 0, 0.0, results)

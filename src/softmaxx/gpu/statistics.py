@@ -11,7 +11,7 @@ import triton.language as tl
 
 from softmaxx.gpu import vmath
 from softmaxx.gpu.tiles import Block, Group, Tile, load, per_row, row_sums
-from softmaxx.gpu.vmath import INF, UNIT, Tempering
+from softmaxx.gpu.vmath import INF, UNIT, InverseTemperature
 
 
 class Distribution(NamedTuple):
@@ -40,8 +40,8 @@ def read_logits(tile: Tile, columns: Block) -> Block:
 
 
 @triton.jit
-def tempering(tile: Tile, dtype: tl.constexpr) -> Tempering:
-    return vmath.tempering_of(per_row(tile, tile.operands.temperature, 1.0), dtype)
+def inverse_temperature(tile: Tile, dtype: tl.constexpr) -> InverseTemperature:
+    return vmath.invert_temperature(per_row(tile, tile.operands.temperature, 1.0), dtype)
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def origin(top: Block) -> Block:
 @triton.jit
 def exponentials(tile: Tile, logits: Block, top: Block, is_rough: tl.constexpr) -> Block:
     """UNIT * exp((logits - top) / temperature)."""
-    scaling = tempering(tile, logits.dtype)
+    scaling = inverse_temperature(tile, logits.dtype)
     high, low = vmath.distance(logits, origin(top), scaling)
     return tl.where(logits == origin(top), UNIT, vmath.exp(high, low, scaling, is_rough))
 
@@ -60,7 +60,7 @@ def exponentials(tile: Tile, logits: Block, top: Block, is_rough: tl.constexpr) 
 @triton.jit
 def gaps(tile: Tile, logits: Block, top: Block) -> Block:
     """(top - logits) / temperature."""
-    scaling = tempering(tile, logits.dtype)
+    scaling = inverse_temperature(tile, logits.dtype)
     return tl.where(logits == origin(top), 0.0, -vmath.distance(logits, origin(top), scaling)[0] * scaling.inverse)
 
 

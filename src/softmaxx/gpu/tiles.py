@@ -1,6 +1,6 @@
 """A program's view of its data: a tile of rows, read a chunk of columns at a time. All offsets have 64 bits."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -14,34 +14,34 @@ Group: TypeAlias = tl.tuple
 class Operands(NamedTuple):
     """Each is (pointer, strides of the kept dimensions, strides of the reduced ones), or (the bits of a float,)."""
 
-    x: Any
-    bias: Any = None
-    where: Any = None
-    temperature: Any = None
-    grad_output: Any = None
-    grad_scale: Any = None
-    target: Any = None
-    weight: Any = None
-    sample_weight: Any = None
-    ignore_index: Any = None
-    label_smoothing: Any = None
-    out: Any = None
-    logsumexp: Any = None
-    sign: Any = None
-    losses: Any = None
+    x: Group
+    bias: Group | None = None
+    where: Group | None = None
+    temperature: Group | None = None
+    grad_output: Group | None = None
+    grad_scale: Group | None = None
+    target: Group | None = None
+    weight: Group | None = None
+    sample_weight: Group | None = None
+    ignore_index: Group | None = None
+    label_smoothing: Group | None = None
+    out: Group | None = None
+    logsumexp: Group | None = None
+    sign: Group | None = None
+    losses: Group | None = None
 
 
 class Setup(NamedTuple):
     """What is fixed when a kernel is compiled."""
 
-    dtype: Any  # of the work
-    wide: Any  # the type of summaries: float64, unless rows are so short that it would cost more than they do
-    height: Any  # rows in a tile
-    width: Any  # columns in a chunk
-    widens_sums: Any  # a thread holds so much of a row that float32 would drift
-    is_rough: Any  # every result is of a half type, or may be approximate
-    writes_logs: Any
-    is_logsumexp_grad: Any
+    dtype: tl.constexpr  # to compute in
+    wide: tl.constexpr  # the type of summaries: float64, unless rows are so short that it would cost more than they do
+    height: tl.constexpr  # rows in a tile
+    width: tl.constexpr  # columns in a chunk
+    widens_sums: tl.constexpr  # a thread holds so much of a row that float32 would drift
+    is_rough: tl.constexpr  # every result is of a half type, or may be approximate
+    writes_logs: tl.constexpr
+    is_logsumexp_grad: tl.constexpr
 
 
 class Tile(NamedTuple):

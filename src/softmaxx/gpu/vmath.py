@@ -18,7 +18,7 @@ _SLOPES = tl.constexpr(tuple(tuple(map(float, exp2_slope(0.501, each)[::-1])) fo
 _TERMS = tl.constexpr(tuple(map(len, _SLOPES.value)))  # these two are for float32, then float64
 
 
-class Tempering(NamedTuple):
+class InverseTemperature(NamedTuple):
     """1 / temperature = inner * outer**2 * inverse. The first two are powers of two that keep the rest in range."""
 
     inner: Block
@@ -34,7 +34,7 @@ def _power_of_two(exponent: Block) -> Block:
 
 
 @triton.jit
-def tempering_of(temperature: Block, dtype: tl.constexpr) -> Tempering:
+def invert_temperature(temperature: Block, dtype: tl.constexpr) -> InverseTemperature:
     """A constant temperature of 1 makes all of this constant, and the compiler drops it."""
     exponent = (temperature.to(tl.int64, bitcast=True) >> 52) - 1023
     excess = (exponent - tl.minimum(tl.maximum(exponent, -64), 64)) >> 1
@@ -47,17 +47,17 @@ def tempering_of(temperature: Block, dtype: tl.constexpr) -> Tempering:
     rate = (inverse * _LOG2_E).to(dtype)
     shortfall = tl.fma(-rate.to(tl.float64), moderate, tl.full(rate.shape, _LOG2_E, tl.float64))
     rate_low = (shortfall + _LOG2_E_LOW) * inverse
-    return Tempering(inner.to(dtype), outer.to(dtype), inverse.to(dtype), rate, rate_low.to(dtype))
+    return InverseTemperature(inner.to(dtype), outer.to(dtype), inverse.to(dtype), rate, rate_low.to(dtype))
 
 
 @triton.jit
-def distance(logits: Block, origin: Block, tempering: Tempering) -> tuple[Block, Block]:
-    """logits - origin as a high and a low part, times the tempering's powers of two."""
-    first, second = logits * tempering.inner, -origin * tempering.inner
+def distance(logits: Block, origin: Block, inverse_t: InverseTemperature) -> tuple[Block, Block]:
+    """logits - origin as a high and a low part, times the inverse temperature's powers of two."""
+    first, second = logits * inverse_t.inner, -origin * inverse_t.inner
     high = first + second
     from_second = high - first
     low = (first - (high - from_second)) + (second - from_second)
-    return high * tempering.outer * tempering.outer, low * tempering.outer * tempering.outer
+    return high * inverse_t.outer * inverse_t.outer, low * inverse_t.outer * inverse_t.outer
 
 
 @triton.jit
@@ -72,17 +72,17 @@ def exp2_minus_one(fraction: Block) -> Block:
 
 
 @triton.jit
-def exp(high: Block, low: Block, tempering: Tempering, is_rough: tl.constexpr) -> Block:
-    """UNIT * exp((high + low) * tempering.inverse), for a sum that is at most about 0. NaN stays NaN."""
+def exp(high: Block, low: Block, inverse_t: InverseTemperature, is_rough: tl.constexpr) -> Block:
+    """UNIT * exp((high + low) * inverse_t.inverse), for a sum that is at most about 0. NaN stays NaN."""
     if is_rough:
-        result = tl.exp2(high * tempering.rate_high + HEADROOM)
+        result = tl.exp2(high * inverse_t.rate_high + HEADROOM)
     else:
         bits: tl.constexpr = high.dtype.fp_mantissa_width
         bias: tl.constexpr = high.dtype.exponent_bias
         anchor = tl.full(high.shape, 1.5 * 2.0**bits + bias + HEADROOM, high.dtype)
-        rounded = tl.fma(high, tempering.rate_high, anchor)  # its low bits are the result's exponent field
-        fraction = tl.fma(high, tempering.rate_high, anchor - rounded)
-        fraction = tl.fma(low, tempering.rate_high, tl.fma(high, tempering.rate_low, fraction))
+        rounded = tl.fma(high, inverse_t.rate_high, anchor)  # its low bits are the result's exponent field
+        fraction = tl.fma(high, inverse_t.rate_high, anchor - rounded)
+        fraction = tl.fma(low, inverse_t.rate_high, tl.fma(high, inverse_t.rate_low, fraction))
         power = (rounded.to(tl.int64 if bits > 23 else tl.int32, bitcast=True) << bits).to(high.dtype, bitcast=True)
         result = tl.where(rounded < 1.5 * 2.0**bits + 2, 0.0, tl.fma(exp2_minus_one(fraction), power, power))
     return result
@@ -101,13 +101,13 @@ def log1p(x: Block) -> Block:
 
 
 @triton.jit
-def times(weight: Block, amount: Block) -> Block:
+def multiply_no_nan(weight: Block, amount: Block) -> Block:
     """A product in which a weight of 0 wins over an infinity or NaN."""
     return tl.where(weight == 0, 0.0, weight * amount)
 
 
 @triton.jit
 def saturated(scale: Block, dtype: tl.constexpr) -> Block:
-    """Finite in the type of the work, so that 0 times it is 0."""
+    """Finite in the type to compute in, so that 0 times it is 0."""
     most: tl.constexpr = 1.7976931348623157e308 if dtype == tl.float64 else 3.4028234663852886e38
     return tl.where(scale > most, most, tl.where(scale < -most, -most, scale)).to(dtype)

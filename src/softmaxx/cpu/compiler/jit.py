@@ -44,7 +44,7 @@ def compile_program(program: str, variant: Hashable, target: isa.InstructionSet)
 
     with _lock:
         module = importlib.import_module(program)
-        return llvm.compile_ir(trace(lambda: module.exports(variant), target), target, 2)
+        return llvm.compile_ir(trace(lambda: module.exports(variant), target), target)
 
 
 @functools.cache

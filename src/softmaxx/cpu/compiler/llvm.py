@@ -10,7 +10,7 @@ from softmaxx.cpu.compiler.isa import InstructionSet
 VERSION = llvmlite.__version__
 
 
-def _target_machine(target: InstructionSet, level: int) -> binding.TargetMachine:
+def _target_machine(target: InstructionSet) -> binding.TargetMachine:
     if target.triple == binding.get_process_triple():
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
@@ -18,13 +18,13 @@ def _target_machine(target: InstructionSet, level: int) -> binding.TargetMachine
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
     return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=level, reloc=target.relocation_model, jit=True
+        cpu=target.cpu, features=target.features, opt=2, reloc=target.relocation_model, jit=True
     )
 
 
-def compile_ir(text: str, target: InstructionSet, level: int) -> bytes:
+def compile_ir(text: str, target: InstructionSet) -> bytes:
     """Kernels are vectorised, unrolled and inlined as they are traced, so they need few passes besides codegen's."""
-    machine = _target_machine(target, level)
+    machine = _target_machine(target)
     module = binding.parse_assembly(f'target datalayout = "{machine.target_data}"\n{text}')
     module.triple = target.triple
     module.verify()
@@ -39,7 +39,7 @@ def compile_ir(text: str, target: InstructionSet, level: int) -> bytes:
 
 def link(code: bytes, target: InstructionSet) -> Callable[[str], int]:
     """Returns a lookup from function name to address, which gives 0 for one that is absent."""
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(target, 0))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(target))
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
     engine.close = lambda: None  # never unmapped: a daemon thread may be in the code while Python exits

@@ -107,7 +107,8 @@ class _Rows:
     def loss(self, target_mass: Value, target_moment: Value) -> Value:
         return (target_moment + self.moment) + (target_mass + self.mass) * self.distribution.log_sum
 
-    def shortfall(self, part: Value) -> Value:
+    def probability(self, part: Value) -> Value:
+        """Of part of the sum of exponentials."""
         return part / maximum(1.0, self.distribution.total)
 
 
@@ -117,9 +118,8 @@ def _finish_labels(ctx: Context, row: Value, masses: Masses | None) -> None:
     logit = ctx.read(ctx.views(), labels.position, ctx.dtype)[0]
     target_mass, (gap,) = rows.kept * class_weights, distribution.gaps([logit], is_extreme)
     weights = where(labels.is_ignored, 0.0, where(labels.is_bad, math.nan, sample_weights(ctx, row)))
-    ctx.store_per_row(
-        "losses", row, multiply_no_nan(weights, rows.loss(target_mass, multiply_no_nan(target_mass, gap.to(F64))))
-    )
+    loss = rows.loss(target_mass, multiply_no_nan(target_mass, gap.to(F64)))
+    ctx.store_per_row("losses", row, multiply_no_nan(weights, loss))
     if not ctx.has("out"):
         return
 
@@ -128,7 +128,7 @@ def _finish_labels(ctx: Context, row: Value, masses: Masses | None) -> None:
     scale, mass = gradient_scale(ctx, row, where(is_impossible, 0.0, weights)), target_mass + rows.mass
     (exp,) = exponentials(ctx, [logit], distribution.scaling, is_extreme)
     others = where(gap == 0.0, distribution.rest, total - exp.to(F64))
-    at_label = (rows.mass - rows.uniform * class_weights) - mass * rows.shortfall(others)
+    at_label = (rows.mass - rows.uniform * class_weights) - mass * rows.probability(others)
     writer = LabelWriter(
         ScaledWriter.of(ctx, total, distribution.scaling, scale * mass),
         saturated(ctx, scale * rows.uniform) if ctx.has("label_smoothing") else None,
@@ -149,7 +149,7 @@ def _finish_probabilities(ctx: Context, row: Value, masses: Masses | None) -> No
         return
 
     is_impossible, mass = (abs(loss) == math.inf) & (distribution.top < math.inf), target_mass + rows.mass
-    numbers = rows.kept, rows.uniform, mass, mass * rows.shortfall(distribution.rest)
+    numbers = rows.kept, rows.uniform, mass, mass * rows.probability(distribution.rest)
     scale = saturated(ctx, gradient_scale(ctx, row, where(is_impossible, 0.0, weights)))
     probabilities = ProbabilityWriter.of(ctx, distribution.total, distribution.scaling)
     writer = TargetWriter(probabilities, scale, *(each.to(ctx.dtype) for each in numbers))

@@ -83,11 +83,9 @@ class ScaledWriter:
 
     @staticmethod
     def of(ctx: Context, total: Value, scaling: Scaling, scale: Value) -> ScaledWriter:
-        large_part = minimum(2.0**100, maximum(abs(scale), 1.0))
-        scaled_up = ProbabilityWriter(
-            (large_part / maximum(1.0, total)).to(ctx.dtype), None if saves_terms(ctx) else scaling
-        )
-        return ScaledWriter(scaled_up, saturated(ctx, scale / large_part))
+        boost, kept = minimum(2.0**100, maximum(abs(scale), 1.0)), None if saves_terms(ctx) else scaling
+        scaled_up = ProbabilityWriter((boost / maximum(1.0, total)).to(ctx.dtype), kept)
+        return ScaledWriter(scaled_up, saturated(ctx, scale / boost))
 
     def results(self, piece: Piece, run: Run) -> list[Value]:
         return [each * self.rest for each in self.scaled_up.uncapped(piece, run)]
