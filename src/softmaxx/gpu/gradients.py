@@ -53,7 +53,7 @@ def write(tile: Tile, sums: Group, inputs: Group, columns: Block) -> Block:
     total, dominant, others, mass = sums
     outputs, gradients = inputs
     if tile.setup.writes_logs:
-        plain = vmath.tempering_of(tl.full(tile.rows.shape, 1.0, tl.float64), outputs.dtype)
+        plain = vmath.invert_temperature(tl.full(tile.rows.shape, 1.0, tl.float64), outputs.dtype)
         p = vmath.exp(outputs, tl.zeros_like(outputs), plain, tile.setup.is_rough) * (1 / UNIT)
         exact = ((gradients - dominant) - others) - vmath.exp2_minus_one(outputs * plain.rate_high) * total
         results = tl.where(tl.abs(outputs) < -_DOMINANT_LOG, exact, gradients - p * total)
