@@ -99,10 +99,10 @@ def softmaxx_on_tensors(case, x, options):
 
 def _padded_paths(x):
     """Each class's nodes and signs, with signs of 0 as padding."""
-    from softmaxx.ops.contrasts import Host
-    from softmaxx.ops.huffman import Tree
+    from softmaxx.backends.dispatch import NUMPY
+    from softmaxx.ops.output_layers.huffman import Tree
 
-    paths = Tree.from_counts(_counts(x))(Host(None), np.arange(len(x)), None)
+    paths = Tree.from_counts(_counts(x)).candidates(NUMPY, np.arange(len(x)), None)
     return (
         as_tensor(np.ascontiguousarray(each.T))
         for each in (paths.ids.clip(0), (paths.signs * (paths.ids >= 0)).astype("f4"))

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import softmaxx as smx
-from softmaxx.frameworks import torch_cpu, torch_gpu
+from softmaxx.backends.torch import cpu, gpu
 
 
 def blank(*shape, dtype=torch.float32):
@@ -74,7 +74,7 @@ def main(capability):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(card)
-    torch_gpu.chip, torch_cpu.scan = lambda device: (132, SHARED_BYTES[capability]), lambda call, values: None
+    gpu.chip, cpu.prepare = lambda device: (132, SHARED_BYTES[capability]), lambda call, values: None
 
     def compile_only(function, *arguments, warmup, **options):
         kernel = run(function, *arguments, warmup=True, **options)

@@ -12,7 +12,8 @@ import triton.language as tl
 from reference import BFLOAT16, widen
 from triton.runtime import interpreter
 
-from softmaxx.frameworks import torch_cpu, torch_gpu
+from softmaxx.backends import plans
+from softmaxx.backends.torch import cpu, gpu
 from softmaxx.gpu import calls
 
 CHIP = 1, 227 << 10  # so few multiprocessors that small batches fill the chip, and lone rows still split
@@ -51,9 +52,9 @@ def as_a_gpu(monkeypatch):
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
     monkeypatch.setattr(calls, "BYTES_PER_WARP", 1 << 17)  # taller tiles, since each program takes milliseconds
-    monkeypatch.setattr(torch_gpu, "chip", lambda device: CHIP)
-    monkeypatch.setattr(torch_cpu, "scan", lambda call, values: None)
-    torch_cpu.SHORTCUTS.clear()
+    monkeypatch.setattr(gpu, "chip", lambda device: CHIP)
+    monkeypatch.setattr(cpu, "prepare", lambda call, values: None)
+    plans.PLANS.clear()
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN slice")
         yield

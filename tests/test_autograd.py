@@ -146,7 +146,9 @@ def test_inductor_with_sizes_and_a_temperature_that_change(run_python):
 def test_opcheck(op, names, others):
     x = inputs()[0].detach().T.contiguous().T.requires_grad_()
     smx.softmax(x)  # the first tensor registers the operator
-    torch.library.opcheck(torch.ops.softmaxx.apply, ([x, *others], op, names, [1, -1], None, False))
+    torch.library.opcheck(
+        torch.ops.softmaxx.apply, ([x, *others], str((op, tuple(names.split()), -1, None, False, None)))
+    )
 
 
 class Model(torch.nn.Module):
@@ -191,7 +193,7 @@ def test_only_one_gradient_is_made_ahead_of_time():
     x = inputs()[0]
     for _ in range(3):
         losses = [smx.cross_entropy(x, LABELS) for _ in range(4)]
-        ahead = [loss.grad_fn.ready is not None for loss in losses]
+        ahead = [loss.grad_fn.early is not None for loss in losses]
         (gradient,) = torch.autograd.grad(sum(losses), x)
         assert_close(gradient, 4 * smx.cross_entropy_and_grad(x.detach(), LABELS)[1])
     assert ahead == [True, False, False, False]
@@ -267,7 +269,7 @@ def test_saved_tensor_hooks():
         assert_close(value_and_gradients(function, *inputs()), expected)
         for _ in range(3):
             loss = smx.cross_entropy(inputs()[0], LABELS)
-            assert loss.grad_fn.ready is None  # no gradient is held where the hooks cannot see it
+            assert loss.grad_fn.early is None  # no gradient is held where the hooks cannot see it
             loss.backward()
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import softmaxx as smx
 from softmaxx import activations as act
 from softmaxx import nn
-from softmaxx.frameworks import torch_gpu
+from softmaxx.backends.torch import gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -129,7 +129,7 @@ def test_cuda_without_a_c_compiler_gets_the_formula(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: None)
-    assert torch_gpu.chip.__wrapped__(torch.device("cuda")) is None
+    assert gpu.chip.__wrapped__(torch.device("cuda")) is None
 
 
 @pytest.mark.parametrize("axis", [0, -1, (0,), [-1]])

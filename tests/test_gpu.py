@@ -15,8 +15,7 @@ from reference import logits, ulp_error, widen
 from torch.testing import assert_close
 
 import softmaxx
-from softmaxx.frameworks import torch_gpu
-from softmaxx.frameworks.torch_calls import Call
+from softmaxx.backends.torch import gpu as torch_gpu
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
@@ -113,8 +112,8 @@ def test_offsets_have_64_bits(gpu):
 
 
 def test_a_bad_label_or_temperature_gives_nan_in_its_row(gpu, monkeypatch):
-    monkeypatch.setattr("softmaxx.frameworks.torch.peek", lambda tensor: None)
-    monkeypatch.setattr("softmaxx.frameworks.torch.can_assert", lambda tensor: False)
+    monkeypatch.setattr("softmaxx.backends.torch.arrays.TensorArrays.peek", lambda backend, tensor: None)
+    monkeypatch.setattr("softmaxx.backends.torch.assertions.assert_all", lambda is_valid, *rest: is_valid)
     x, labels = np.zeros((3, 4), np.float32), [2**40, 1, -1]
     losses, gradient = gpu.cross_entropy_and_grad(x, labels, reduction="none")
     assert np.isnan(losses).tolist() == np.isnan(gradient).all(1).tolist() == [True, False, True]

@@ -11,7 +11,7 @@ from reference import logits
 
 import softmaxx as smx
 from softmaxx import activations as act
-from softmaxx.ops import linear_cross_entropy
+from softmaxx.ops.output_layers import linear_cross_entropy
 
 LABELS, IDS, KEEP = np.array([1, -100, 3]), np.array([2, 0, 2]), np.array([True, True, False, True])
 NOISE = smx.NoiseDistribution([1, 2, 3])

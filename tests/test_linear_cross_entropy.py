@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import softmaxx as smx
 from softmaxx import nn
-from softmaxx.ops import linear_cross_entropy as module
+from softmaxx.ops.output_layers import linear_cross_entropy as module
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 TARGET = torch.tensor([3, -100, 0, 10, 3, 7, 1, -100, 2, 2])

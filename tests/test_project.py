@@ -7,7 +7,7 @@ import numpy as np
 
 import softmaxx
 from softmaxx import activations, nn
-from softmaxx.ops import activations as definitions
+from softmaxx.ops.activations import pointwise as definitions
 
 ROOT = Path(__file__).parents[1]
 FLOORS = ["files", "interrupts", "core", "cpu", "gpu", "frameworks", "ops", "activations", "generation", "nn", "cli"]

@@ -122,7 +122,9 @@ def test_known_answers(smx):
 
 @pytest.mark.parametrize("number", [0.0, 1 - 2.0**-53])
 def test_the_ends_of_the_uniforms_land_on_possible_entries(monkeypatch, number):
-    monkeypatch.setattr("softmaxx.frameworks.numpy.uniforms", lambda x, shape, rng: np.full(shape, number))
+    monkeypatch.setattr(
+        "softmaxx.backends.base.Backend.uniforms", lambda backend, shape, rng, like: np.full(shape, number)
+    )
     x = np.full((50, 300), -inf, np.float32)
     x[:, 70:200] = logits((50, 130), spread=1)
     assert (softmaxx.sample(x) == (199 if number else 70)).all()

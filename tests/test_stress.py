@@ -19,7 +19,8 @@ from backends import BACKENDS
 from reference import FLOATS
 
 import softmaxx as smx
-from softmaxx.frameworks import numpy as on_numpy
+from softmaxx.backends import plans
+from softmaxx.backends.numpy import backend as on_numpy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guard pages need mprotect")
 SIZES = [1, 1, 2, 3, 5, 8, 15, 16, 17, 33, 64, 65, 113, 130, 257, 1000, 9001]
@@ -119,7 +120,8 @@ def test_a_random_mix(seed, monkeypatch):
 
     wide = converted(lambda array: array.astype(np.float64) if array.dtype in FLOATS else array, "out")
     expected = getattr(BACKENDS["formula"], name)(*wide[0], **wide[1])
-    monkeypatch.setattr(on_numpy, "_PREPARED", {})
+    monkeypatch.setattr(plans, "PLANS", cache := {})
+    monkeypatch.setattr(on_numpy, "PLANS", cache)
     monkeypatch.setattr(on_numpy, "allocator", lambda *layout: lambda: guarded(*layout, at_end=True))
     given = converted(mix.laid_out)
     found = operator.attrgetter(name)(smx)(*given[0], **given[1])

@@ -3,11 +3,11 @@
 from softmaxx import activations, pickling
 from softmaxx.backends.numpy.sparse import SparseRows
 from softmaxx.ops.decoding.generation import LogitsFilter, generate
+from softmaxx.ops.decoding.sampling import filter_logits, sample
+from softmaxx.ops.decoding.token_stats import TokenStats, token_stats
+from softmaxx.ops.layers import LayerGradients
 from softmaxx.ops.losses.calibration import fit_temperature
 from softmaxx.ops.losses.cross_entropy import cross_entropy, cross_entropy_and_grad
-from softmaxx.ops.softmax.is_distribution import is_distribution
-from softmaxx.ops.softmax.gradients import log_softmax_grad, softmax_grad
-from softmaxx.ops.output_layers.hierarchical import HierarchicalSoftmax
 from softmaxx.ops.losses.information import (
     distillation_loss,
     distillation_loss_and_grad,
@@ -16,11 +16,9 @@ from softmaxx.ops.losses.information import (
     kl_from_logits,
     kl_from_logits_and_grad,
 )
-from softmaxx.ops.layers import LayerGradients
+from softmaxx.ops.output_layers.hierarchical import HierarchicalSoftmax
 from softmaxx.ops.output_layers.linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_and_grad
-from softmaxx.ops.softmax.logsumexp import logsumexp
 from softmaxx.ops.output_layers.noise import NoiseDistribution
-from softmaxx.ops.threading import get_num_threads, set_num_threads
 from softmaxx.ops.output_layers.noise_losses import (
     nce_loss,
     nce_loss_and_grad,
@@ -29,11 +27,13 @@ from softmaxx.ops.output_layers.noise_losses import (
     sampled_softmax_loss,
     sampled_softmax_loss_and_grad,
 )
-from softmaxx.ops.decoding.sampling import filter_logits, sample
+from softmaxx.ops.output_layers.sgd import sgd_step
+from softmaxx.ops.softmax.gradients import log_softmax_grad, softmax_grad
+from softmaxx.ops.softmax.is_distribution import is_distribution
+from softmaxx.ops.softmax.logsumexp import logsumexp
 from softmaxx.ops.softmax.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from softmaxx.ops.softmax.softmax import log_softmax, softmax, softmax_and_logsumexp
-from softmaxx.ops.decoding.token_stats import TokenStats, token_stats
-from softmaxx.ops.output_layers.sgd import sgd_step
+from softmaxx.ops.threading import get_num_threads, set_num_threads
 
 __version__ = "0.3.0"
 __all__ = [

@@ -1,5 +1,7 @@
 """The classic activations. NAME_grad(x, grad_output, ...) gives each one's gradients without autograd."""
 
+from softmaxx.ops.activations.linear import linear, linear_grad
+from softmaxx.ops.activations.maxout import maxout, maxout_grad
 from softmaxx.ops.activations.pointwise import (
     abs,
     abs_grad,
@@ -20,8 +22,6 @@ from softmaxx.ops.activations.pointwise import (
     tanh,
     tanh_grad,
 )
-from softmaxx.ops.activations.linear import linear, linear_grad
-from softmaxx.ops.activations.maxout import maxout, maxout_grad
 from softmaxx.ops.activations.rbf import rbf, rbf_grad
 
 __all__ = [

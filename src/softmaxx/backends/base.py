@@ -95,7 +95,9 @@ class Backend(abc.ABC, Generic[T]):
 
     def as_matrix_operand(self, name: str, value: object, like: T) -> T:
         """A real array of this kind, which shares the value's memory if it can: a call may touch only a few rows."""
-        raise TypeError(f"{name} is a lazy array, which functions of a matrix do not take; call this through map_blocks")
+        raise TypeError(
+            f"{name} is a lazy array, which functions of a matrix do not take; call this through map_blocks"
+        )
 
     def constant(self, table: np.ndarray, like: T) -> T:
         """A table that never changes, so that it is copied to a device only once."""

@@ -73,7 +73,8 @@ class DaskBackend(Backend[da.Array]):
         else:
             pairs = zip(_by_chunks(op, arrays, geometry), op.returned, strict=True)
             results = tuple(
-                each.squeeze(geometry.axes) if result.shape == "rows" and not keepdims else each for each, result in pairs
+                each.squeeze(geometry.axes) if result.shape == "rows" and not keepdims else each
+                for each, result in pairs
             )
         return results if len(results) > 1 else results[0]
 
@@ -217,11 +218,15 @@ def _as_it_is(summaries: np.ndarray, **settings: object) -> np.ndarray:
     return summaries
 
 
-def _summarise(chunked: Chunked, task: Callable[..., Any], temperature: np.ndarray | float, *values: object) -> np.ndarray:
+def _summarise(
+    chunked: Chunked, task: Callable[..., Any], temperature: np.ndarray | float, *values: object
+) -> np.ndarray:
     return chunked.pack(*task(chunked.summarise, *values), temperature)
 
 
-def _write_chunk(chunked: Chunked, task: Callable[..., Any], own: np.ndarray, total: np.ndarray, *values: object) -> np.ndarray:
+def _write_chunk(
+    chunked: Chunked, task: Callable[..., Any], own: np.ndarray, total: np.ndarray, *values: object
+) -> np.ndarray:
     return task(chunked.write, *values, chunk_weight=chunked.chunk_weight(own, total))
 
 

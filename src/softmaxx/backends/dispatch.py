@@ -41,7 +41,9 @@ def backend_of(x: object) -> Backend[Any]:
 
 
 def _load(x: object) -> Backend[Any]:
-    owners = (ours for module, name, ours in _ARRAY_CLASSES if isinstance(x, getattr(sys.modules.get(module), name, ())))
+    owners = (
+        ours for module, name, ours in _ARRAY_CLASSES if isinstance(x, getattr(sys.modules.get(module), name, ()))
+    )
     with deferred_interrupt():
         module = importlib.import_module(f"softmaxx.backends.{next(owners, 'numpy.backend')}")
     return _by_type.setdefault(type(x), module.BACKEND)

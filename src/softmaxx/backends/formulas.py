@@ -72,7 +72,9 @@ class Groups(Rows):
 
 def specs_of(backend: Backend[Any], call: Call, values: Sequence[Operand]) -> list[Spec]:
     return [
-        Spec(name, (), "float64") if type(value) is float else Spec(name, backend.shape_of(value), backend.dtype_of(value))
+        Spec(name, (), "float64")
+        if type(value) is float
+        else Spec(name, backend.shape_of(value), backend.dtype_of(value))
         for name, value in zip(call.names, values, strict=True)
     ]
 

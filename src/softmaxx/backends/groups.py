@@ -38,7 +38,9 @@ def apply(backend: Backend[Any], op: Op, x: Array, segment_ids: object) -> Array
 
 def check_ids(shape: Shape, dtype: str, x_shape: Shape) -> None:
     if dtype not in INTEGERS and 0 not in shape:
-        raise TypeError(f"segment_ids has dtype {dtype}; pass integers, such as np.unique(labels, return_inverse=True)[1]")
+        raise TypeError(
+            f"segment_ids has dtype {dtype}; pass integers, such as np.unique(labels, return_inverse=True)[1]"
+        )
     if not x_shape or shape != x_shape[:1]:
         raise ValueError(f"segment_ids has shape {shape} and x has {x_shape}; pass one id for each entry of axis 0")
 
@@ -66,7 +68,9 @@ def _sort_on_host(ids: np.ndarray, is_per_id: bool, width: int) -> tuple[np.ndar
         return order, bounds
     if count * width > 1 << 27 and count > 1024 * len(unique):
         advice = "number the groups densely with np.unique(segment_ids, return_inverse=True)[1]"
-        raise ValueError(f"segment_ids reaches {count - 1}, and the result has an entry for every id up to that; {advice}")
+        raise ValueError(
+            f"segment_ids reaches {count - 1}, and the result has an entry for every id up to that; {advice}"
+        )
     return order, bounds.repeat(np.diff(unique.astype(np.int64), prepend=-1, append=count))
 
 

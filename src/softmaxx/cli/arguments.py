@@ -15,9 +15,9 @@ import numpy as np
 
 import softmaxx
 from softmaxx.cli import text
+from softmaxx.core.dtypes import FLOATS
 from softmaxx.cpu.compiler import isa, jit
 from softmaxx.files import written_whole
-from softmaxx.core.dtypes import FLOATS
 
 
 def _info() -> str:

@@ -90,7 +90,9 @@ def _input_argument(op: Op, array: ArrayLayout, aligned: Shape, geometry: Geomet
 def _result_argument(geometry: Geometry, result: Result, array: ArrayLayout) -> Argument:
     strides = array.strides
     if result.shape in ("rows", "total"):
-        strides = _broadcast_strides(array, geometry.row_shape if result.shape == "rows" else (1,) * len(geometry.shape))
+        strides = _broadcast_strides(
+            array, geometry.row_shape if result.shape == "rows" else (1,) * len(geometry.shape)
+        )
     return Argument(result.name, array.dtype, strides, result.shape != "entries", result.is_scratch)
 
 

@@ -98,7 +98,12 @@ class RBF(torch.nn.Module):
     """Radial basis units with learned `centers`, which start as standard normal draws."""
 
     def __init__(
-        self, in_features: int, out_features: int, gamma: ArrayLike = 1.0, device: Device = None, dtype: torch.dtype | None = None
+        self,
+        in_features: int,
+        out_features: int,
+        gamma: ArrayLike = 1.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.centers = torch.nn.Parameter(torch.empty(out_features, in_features, device=device, dtype=dtype))

@@ -99,7 +99,9 @@ class Layer(NamedTuple):
         target, ignored = self.class_positions("target", target, classes, ignored)
         if not -(2**53) < (ignored := checks.integer("ignore_index", ignored)) < 2**53:
             raise ValueError(f"ignore_index is {ignored}; pass one below 2**53 in magnitude")
-        return self.flattened("target", self._checked_ids("target", self.by_row("target", target), classes, ignored)), ignored
+        return self.flattened(
+            "target", self._checked_ids("target", self.by_row("target", target), classes, ignored)
+        ), ignored
 
     def _checked_ids(self, name: str, value: object, classes: int, ignored: int | None) -> Array:
         ids = self.backend.as_matrix_operand(name, value, self.vectors)
@@ -132,7 +134,9 @@ class Layer(NamedTuple):
         result = self._unflattened(result)
         return result if self.labels is None else self.labels.on_rows(result, is_by_class)
 
-    def gradients(self, hidden: Array, weight: Array | SparseRows, bias: Array | SparseRows | None = None) -> LayerGradients:
+    def gradients(
+        self, hidden: Array, weight: Array | SparseRows, bias: Array | SparseRows | None = None
+    ) -> LayerGradients:
         """With the shapes and labels of the inputs, and their types if those are floats."""
 
         def typed(given: Array | None, gradient: Any) -> Any:

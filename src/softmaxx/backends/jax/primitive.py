@@ -56,7 +56,9 @@ def _staged(static: Static, *arrays: Array) -> Sequence[Array]:
     mesh = next((mesh for each in arrays if not (mesh := jax.typeof(each).sharding.mesh).empty), None)
     if mesh is not None and mesh.explicit_axes:
         return _on_explicit_mesh(static, mesh, arrays)
-    return static.formula(*arrays) if mesh is not None or static.call.op.kernel is None else _bind(*arrays, static=static)
+    return (
+        static.formula(*arrays) if mesh is not None or static.call.op.kernel is None else _bind(*arrays, static=static)
+    )
 
 
 _compiled = jax.jit(_staged, static_argnums=0, inline=True)
@@ -82,7 +84,10 @@ def _run(*arrays: Array, static: Static) -> Sequence[Array]:
         with jax.disable_jit(False):
             return _compiled(static, *arrays)
     x, *others = static.values(on_host)
-    dtype, operands = formulas.geometry_of(backend, call, [x, *others]).dtype, dict(zip(call.names[1:], others, strict=True))
+    dtype, operands = (
+        formulas.geometry_of(backend, call, [x, *others]).dtype,
+        dict(zip(call.names[1:], others, strict=True)),
+    )
     found = NUMPY.apply(call.op, x, operands, call.axis, dtype, None, call.keepdims, call.options)
     return put_beside(jnp.asarray(arrays[0]), list(found) if len(call.op.returned) > 1 else [found])
 
@@ -105,7 +110,9 @@ def _lower(target: private.Target, *arrays: Array, static: Static) -> Sequence[A
 
 def _batch(arrays: Sequence[Array], is_batched: Sequence[bool], static: Static) -> Sequence[Array]:
     pairs = list(zip(arrays, is_batched, strict=True))
-    if not batching.can_batch(static.call, [name for name, each in zip(static.array_names, is_batched, strict=True) if each]):
+    if not batching.can_batch(
+        static.call, [name for name, each in zip(static.array_names, is_batched, strict=True) if each]
+    ):
         return jax.vmap(static.formula, [0 if each else None for each in is_batched])(*arrays)
     size = next(len(array) for array, each in pairs if each)
     batches = [array if each else jnp.broadcast_to(array, (size, *array.shape)) for array, each in pairs]
@@ -143,11 +150,15 @@ def _transpose(upstream: Sequence[Array], operands: Sequence[Any], static: Stati
     known = dict(zip(call.names, static.values(arrays), strict=True))
     known |= {result.name: each for result, each in zip(call.op.returned, results, strict=True)}
     needed = tuple(static.array_names[i] for i in varying)
-    backward = Backward(static.backend, call, {name: known[name] for name in call.saved_names(needed)}, needed, upstream)
+    backward = Backward(
+        static.backend, call, {name: known[name] for name in call.saved_names(needed)}, needed, upstream
+    )
 
     def gradient(name: str) -> Array:
         found = backward.gradient(name)
-        unbroadcast = jax.linear_transpose(lambda each: jnp.broadcast_to(each, found.shape).astype(found.dtype), known[name])
+        unbroadcast = jax.linear_transpose(
+            lambda each: jnp.broadcast_to(each, found.shape).astype(found.dtype), known[name]
+        )
         return unbroadcast(found)[0]
 
     wanted = [gradient(name) if each is None else None for name, each in zip(needed, tangents, strict=True)]
@@ -163,7 +174,9 @@ def _second_jvp(operands: Sequence[Array], tangents: Sequence[Array | None], **s
     moving = [i for i, each in enumerate(tangents) if each is not None]
 
     def function(*moved: Array) -> list[Array]:
-        return _tangents_by_formula(*(dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))).values(), **settings)
+        return _tangents_by_formula(
+            *(dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))).values(), **settings
+        )
 
     return jax.jvp(function, [operands[i] for i in moving], [tangents[i] for i in moving])
 

@@ -60,7 +60,9 @@ class LabelledBackend(Backend[Any]):
         axes: dict[str, Axes] = {"entries": every, "rows": per_row if keepdims else kept, "lists": per_row, "total": ()}
         results = [
             own.relabelled(class_labels.to_ids(each, own.indexes[-1]) if kind == "index" else each, axes[shape])
-            for each, (_, shape, kind, *_) in zip(found if isinstance(found, tuple) else (found,), op.returned, strict=True)
+            for each, (_, shape, kind, *_) in zip(
+                found if isinstance(found, tuple) else (found,), op.returned, strict=True
+            )
         ]
         if out is not None:
             results[0] = out if target is None else _written_to(target, results[0])

@@ -85,7 +85,9 @@ def _find(name: str, classes: Index, ignored: object, holds_labels: bool, values
         raise ValueError(f"ignore_index is {ignored}, but {name} holds labels; pass a label, as {classes[ignored]!r}")
     if not classes.is_unique:
         advice = "make them unique, or pass arrays without labels and go by position"
-        raise ValueError(f"{name} names classes, but the label {_first(classes, classes.duplicated())} repeats; {advice}")
+        raise ValueError(
+            f"{name} names classes, but the label {_first(classes, classes.duplicated())} repeats; {advice}"
+        )
     if ignored == IGNORED and not counts.all() and classes.isin([IGNORED]).any():
         raise ValueError(f"{name} holds {IGNORED}, which both names a class and leaves a row out; relabel that class")
     found = classes.get_indexer(given)

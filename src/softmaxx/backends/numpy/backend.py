@@ -54,7 +54,18 @@ class NumpyBackend(Backend[Any]):
     ) -> Any:
         # On small arrays this Python is most of the time, so plain arrays go by the shortest way.
         if out is None and type(x) is ndarray:
-            key: Key = (op, axis, dtype, keepdims, options, self.threads or threads.count, "x", x.shape, x.strides, x.dtype)
+            key: Key = (
+                op,
+                axis,
+                dtype,
+                keepdims,
+                options,
+                self.threads or threads.count,
+                "x",
+                x.shape,
+                x.strides,
+                x.dtype,
+            )
             if operands:
                 for name, array in operands.items():
                     if type(array) is ndarray:

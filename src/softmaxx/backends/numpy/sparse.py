@@ -83,7 +83,9 @@ def from_pairs(backend: Backend[Any], shape: Shape, rows: ndarray, values: ndarr
     return SparseRows(shape, backend, rows[None], np.ones((1, len(rows)), values.dtype), vectors)
 
 
-def _add(backend: Backend[Any], matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float) -> None:
+def _add(
+    backend: Backend[Any], matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float
+) -> None:
     operands = {"ids": ids, "scales": scales, "factor": factor, "matrix": matrix}
     backend.apply(_ADD_TO_ROWS, vectors, operands, (), dtype_name(matrix.dtype), matrix)
 

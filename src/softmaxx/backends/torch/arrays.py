@@ -76,7 +76,9 @@ class TensorArrays(Backend[Tensor]):
             if value.device == like.device:
                 return value if type(like) is Tensor else _moved(value, like)
             if (value.ndim and not is_dynamo_compiling()) or not value.is_cpu:
-                raise ValueError(f"{name} is on {value.device}, but the first argument is on {like.device}; move it there")
+                raise ValueError(
+                    f"{name} is on {value.device}, but the first argument is on {like.device}; move it there"
+                )
             return _moved(value, like)
         if is_dynamo_compiling():
             return value if type(value) is float else _moved(torch.as_tensor(np.asarray(value)), like)

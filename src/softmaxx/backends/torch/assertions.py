@@ -35,7 +35,9 @@ def _run(is_valid: Tensor, values: Tensor, message: str) -> Tensor:
     return is_valid.clone()
 
 
-def _batch(info: Any, in_dims: tuple[int | None, ...], is_valid: Tensor, values: Tensor, message: str) -> tuple[Tensor, int]:
+def _batch(
+    info: Any, in_dims: tuple[int | None, ...], is_valid: Tensor, values: Tensor, message: str
+) -> tuple[Tensor, int]:
     batches = (batch_first(info.batch_size, *each) for each in zip((is_valid, values), in_dims, strict=False))
     return torch.ops.softmaxx.assert_all(*batches, message), 0
 

@@ -41,7 +41,9 @@ def tape_for(call: Call, needs: tuple[bool, ...]) -> Tape:
     has_vjps, indices = set(needed) <= set(op.vjps), [each.name for each in op.returned if each.dtype == "index"]
     saved = call.saved_names(needed) if has_vjps else (*call.names, *indices)
     places = tuple(map((*call.names, *(each.name for each in op.returned)).index, saved))
-    fused = call._replace(op=op.fused_vjps[needed], names=(*call.names, "grad_scale")) if needed in op.fused_vjps else None
+    fused = (
+        call._replace(op=op.fused_vjps[needed], names=(*call.names, "grad_scale")) if needed in op.fused_vjps else None
+    )
     return plans.remember((call, needs), Tape(call, needs, needed, has_vjps, saved, places, fused))
 
 
@@ -152,7 +154,9 @@ class _Eager(torch.autograd.Function):
     def backward(ctx: Context, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Assigning to `.data`, or freeing the storage as FSDP does, escapes autograd's own check.
         if ctx.layouts is not None and _layouts(ctx.saved_tensors) != ctx.layouts:
-            raise RuntimeError("an input has been freed, or has changed its shape, type or device, since the forward pass")
+            raise RuntimeError(
+                "an input has been freed, or has changed its shape, type or device, since the forward pass"
+            )
         early, ctx.early = ctx.early, None
         if (early or ctx.forecast) and not (torch.is_grad_enabled() or is_tracing_or_transformed()):
             scale = upstream[0].item() if is_plain(upstream[0]) else None
@@ -197,7 +201,9 @@ class Transformable(torch.autograd.Function):
 
 def _reapply(backend: Backend[Tensor], call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
     op, names, axis, dtype, keepdims, options = call
-    found = backend.apply(op, values[0], dict(zip(names[1:], values[1:], strict=True)), axis, dtype, None, keepdims, options)
+    found = backend.apply(
+        op, values[0], dict(zip(names[1:], values[1:], strict=True)), axis, dtype, None, keepdims, options
+    )
     return found if isinstance(found, tuple) else (found,)
 
 

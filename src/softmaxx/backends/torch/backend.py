@@ -93,7 +93,9 @@ class TorchBackend(TensorArrays):
         tensors = [(name, each) for name, each in zip(call.names, values, strict=True) if isinstance(each, Tensor)]
         lacks_vjp = is_grad_enabled() and any(each.requires_grad and name not in call.op.vjps for name, each in tensors)
         kinds = [type(each) for _, each in tensors]
-        is_subclass = any(kind not in PLAIN_TYPES if is_compiling else private.has_own_operators(kind) for kind in kinds)
+        is_subclass = any(
+            kind not in PLAIN_TYPES if is_compiling else private.has_own_operators(kind) for kind in kinds
+        )
         return formulas.evaluate(self, call, values) if lacks_vjp or is_subclass else operator.evaluate(call, values)
 
     def _evaluate_into(self, out: object, call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -103,7 +105,9 @@ class TorchBackend(TensorArrays):
             raise ValueError(f"out is on {out.device}, but the first argument is on {values[0].device}")
         tensors = [value for value in values if isinstance(value, Tensor)]
         if is_grad_enabled() and any(tensor.requires_grad for tensor in (out, *tensors)):
-            raise ValueError("out cannot record the gradient that this call needs; leave it out, or use torch.no_grad()")
+            raise ValueError(
+                "out cannot record the gradient that this call needs; leave it out, or use torch.no_grad()"
+            )
         geometry, is_traced = formulas.geometry_of(self, call, values), is_tracing_or_transformed()
         shapes.check_out(tuple(out.shape), self.dtype_of(out), geometry, call.op.results[0])
         if not is_traced and all(address_of(tensor) for tensor in (out, *tensors)):

@@ -71,7 +71,9 @@ def _plan(key: Key) -> Entry:
 
 def _allocator(array: ArrayLayout) -> Callable[[], Tensor]:
     allocate = functools.partial(private.empty_on_cpu, *allocation_of(array))
-    return (lambda: with_huge_pages(allocate())) if is_large(math.prod(array.shape) * array.dtype.itemsize) else allocate
+    return (
+        (lambda: with_huge_pages(allocate())) if is_large(math.prod(array.shape) * array.dtype.itemsize) else allocate
+    )
 
 
 def _filled(array: ArrayLayout, value: float | None) -> Tensor:

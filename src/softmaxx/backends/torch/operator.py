@@ -64,7 +64,9 @@ def register(backend: Backend[Tensor]) -> None:
         return autograd.gradients(ctx, upstream), None
 
     # Each call of a torch.library.custom_op would cost twice as much.
-    torch.library.define("softmaxx::apply", "(Tensor[] values, str call) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.define(
+        "softmaxx::apply", "(Tensor[] values, str call) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
+    )
     torch.library.impl("softmaxx::apply", "default", run)
     torch.library.register_fake("softmaxx::apply", infer)
     torch.library.register_autograd("softmaxx::apply", backward, setup_context=save)

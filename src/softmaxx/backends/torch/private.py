@@ -33,7 +33,9 @@ _forward_ad, _transforms = torch.autograd.forward_ad, _find("_C._functorch.get_i
 any_requires_grad: Callable[..., bool] = _find(
     "_C._any_requires_grad", lambda *values: any(isinstance(each, Tensor) and each.requires_grad for each in values)
 )
-unwrap_dead_wrappers: Callable[[tuple[Any, ...]], tuple[Any, ...]] = _find("_functorch.utils.unwrap_dead_wrappers", tuple)
+unwrap_dead_wrappers: Callable[[tuple[Any, ...]], tuple[Any, ...]] = _find(
+    "_functorch.utils.unwrap_dead_wrappers", tuple
+)
 assert_in_graph: Callable[[Tensor, str], None] = _find("_assert_async", _ignore)
 assume: Callable[[bool], None] = _find("_check", _ignore)  # tells the compiler a fact about a size
 LIBRARY: str | None = _find("_C.__file__")  # it links to PyTorch's OpenMP, if there is one

@@ -1,48 +1,39 @@
-"""Binds a kernel to a layout, once, so that each call with that layout costs next to nothing."""
+"""Binds a kernel on rows to a layout, once, so that each call with that layout costs next to nothing."""
 
-import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from softmaxx.core.iteration import Argument, Layout
 from softmaxx.core.kernels import Kernel
 from softmaxx.cpu.compiler import jit
-from softmaxx.cpu.records import WORD, Access, Operand, Plan, Traffic, Variant
-from softmaxx.cpu.runtime import threads
-from softmaxx.cpu.tiling import plans
+from softmaxx.cpu.runtime.threads import ThreadConfig, bind_plan
+from softmaxx.cpu.tiling.plans import CACHED_BYTES, Tiling, crowds_the_cache, divide
+from softmaxx.cpu.tiling.variants import KERNELS, Operand, Traffic, Variant
 
 STREAMED_BYTES = 32 << 20
 STREAMED_LENGTH = 2048  # shorter rows would be mostly ends
 
 
-def type_code(dtype: np.dtype) -> str:
-    if dtype.kind in "fiub":
-        return dtype.str
-    return "bfloat16" if dtype.isnative else "swapped bfloat16"
-
-
 def _operand(argument: Argument, position: int, layout: Layout) -> Operand:
     lanes = layout.kept[0] if argument.per_row or layout.direction == "across" else layout.reduced[0]
-    stride = lanes.strides[position] if lanes.size > 1 else argument.dtype.itemsize
-    access: Access = "adjacent" if stride == argument.dtype.itemsize else "strided" if stride else "repeated"
-    return Operand(argument.name, type_code(argument.dtype), access, argument.per_row)
+    return Operand.of(argument.name, argument.dtype, lanes.size, lanes.strides[position], argument.per_row)
 
 
-def _needs_subnormals(arguments: Sequence[Argument]) -> bool:
-    """bfloat16 promises its own, which are float32's. A temperature can magnify one that adding a bias made."""
-    names = {argument.name for argument in arguments}
-    return {"bias", "temperature"} <= names or any(argument.dtype.name == "bfloat16" for argument in arguments)
+def _needs_subnormals(operands: Sequence[Operand]) -> bool:
+    """We promise bfloat16's subnormals, which are float32's. And a temperature can magnify one that a bias made."""
+    names = {operand.name for operand in operands}
+    return {"bias", "temperature"} <= names or any(operand.dtype.endswith("bfloat16") for operand in operands)
 
 
-def _traffic(layout: Layout, plan: Plan, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
+def _traffic(layout: Layout, tiling: Tiling, operands: Sequence[Operand], arguments: Sequence[Argument]) -> Traffic:
     entries = math.prod(size for size, _ in layout.kept + layout.reduced)
     size = entries * arguments[0].dtype.itemsize
-    if layout.is_ragged or size <= plans.CACHED_BYTES:
+    if layout.is_ragged or size <= CACHED_BYTES:
         return "cached"
-    if layout.direction == "across" and plan.blocks == 1:  # in a crowded cache, prefetching pays only from memory
-        return "cached" if plans.crowds_the_cache(layout) and size < STREAMED_BYTES else "rows ahead"
+    if layout.direction == "across" and tiling.blocks == 1:  # in a crowded cache, prefetching pays only from memory
+        return "cached" if crowds_the_cache(layout) and size < STREAMED_BYTES else "rows ahead"
     if layout.direction == "packed":
         return "rows ahead"
     is_large = any(each.name == "out" and entries * each.dtype.itemsize >= STREAMED_BYTES for each in arguments)
@@ -52,44 +43,27 @@ def _traffic(layout: Layout, plan: Plan, operands: Sequence[Operand], arguments:
 
 
 def bind(
-    kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], crew: threads.ThreadConfig
+    kernel: Kernel, compute: np.dtype, layout: Layout, arguments: Sequence[Argument], threads: ThreadConfig
 ) -> Callable[..., None]:
-    """A function of the arguments, none of which may be empty. Each is a NumPy array, a float or an address."""
+    """Returns `launch(*operands)`, which takes a NumPy array, a float or an address for each of the arguments.
+
+    None may be empty, except that ragged rows may have no entries at all.
+    """
     lanes = jit.vector_bytes() // compute.itemsize
-    plan = plans.divide(layout, lanes, compute.itemsize, crew.threads, kernel.cuts_rows)
+    schedule, tiling = divide(layout, lanes, compute.itemsize, threads.threads, kernel.splits_rows)
     operands = tuple(_operand(argument, position, layout) for position, argument in enumerate(arguments))
-    last_columns = 1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0
-    traffic = _traffic(layout, plan, operands, arguments)
     variant = Variant(
-        kernel.options, compute.str, layout.direction, plan.stash_bytes > 0, operands, traffic, last_columns
+        kernel=kernel,
+        compute=compute.str,
+        direction=layout.direction,
+        has_buffers=tiling.buffer_bytes > 0,
+        operands=operands,
+        traffic=_traffic(layout, tiling, operands, arguments),
+        last_columns=1 << ((layout.reduced[0].size - 1) % lanes).bit_length() if layout.direction == "packed" else 0,
+        is_ragged=layout.is_ragged,
     )
-    address_of = jit.load(kernel.program, variant)
-    plan = plan._replace(
-        run_tile=address_of("run_tile"),
-        close=address_of("close"),
-        prologue=address_of("prologue"),
-        epilogue=address_of("epilogue"),
-        team=crew.team,
-        flushes_subnormals=kernel.flushes_subnormals and not _needs_subnormals(arguments),
-    )
+    flushes_subnormals = kernel.flushes_subnormals and not _needs_subnormals(operands)
+    schedule = schedule._replace(team=threads.team, flushes_subnormals=flushes_subnormals)
     dimensions = [layout.kept[0], layout.reduced[0], *layout.kept[1:], *layout.reduced[1:]]
-    return _launcher_of([*plan, *(word for size, strides in dimensions for word in (size, *strides))])
-
-
-@functools.cache
-def bind_shares(program: str, variant: Hashable, crew: threads.ThreadConfig) -> Callable[..., None]:
-    """For a kernel that walks its operands itself, and takes plain integers too. Each thread runs one share of it."""
-    plan = Plan(*[0] * len(Plan._fields))._replace(
-        run_tile=jit.load(program, variant)("run_share"),
-        team=crew.team,
-        releases_gil=1,
-        tile_threads=crew.threads,
-        tiles=crew.threads,
-    )
-    return _launcher_of(plan)
-
-
-def _launcher_of(numbers: Sequence[int]) -> Callable[..., None]:
-    words = threads.aligned_zeros(WORD * len(numbers))
-    words[:] = numbers
-    return functools.partial(threads.launcher(), words)
+    words = [*tiling, *(word for size, strides in dimensions for word in (size, *strides))]
+    return bind_plan(jit.load(KERNELS, variant), schedule, words)

@@ -19,7 +19,9 @@ def linear(x: Input[ArrayT], weight: ArrayLike, bias: ArrayLike | None = None, *
     return copied(layer.restored(result, is_by_class=True), dtype, out)
 
 
-def linear_grad(x: ArrayLike, grad_output: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> LayerGradients:
+def linear_grad(
+    x: ArrayLike, grad_output: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None
+) -> LayerGradients:
     """The gradients of x, `weight` and `bias`, given that of `linear`'s result.
 
     >>> act.linear_grad([1.0, 2.0], [1.0], [[3.0, 4.0]])

@@ -119,7 +119,12 @@ def hard_tanh(x: Input[ArrayT], low: ArrayLike = -1.0, high: ArrayLike = 1.0, *,
 
 
 def hard_tanh_grad(
-    x: Input[ArrayT], grad_output: ArrayLike = 1.0, low: ArrayLike = -1.0, high: ArrayLike = 1.0, *, out: ArrayT | None = None
+    x: Input[ArrayT],
+    grad_output: ArrayLike = 1.0,
+    low: ArrayLike = -1.0,
+    high: ArrayLike = 1.0,
+    *,
+    out: ArrayT | None = None,
 ) -> ArrayT:
     """grad_output where low < x < high, else 0. The rest is as in `relu_grad`.
 
@@ -208,7 +213,9 @@ def softplus(x: Input[ArrayT], beta: ArrayLike = 1.0, *, out: ArrayT | None = No
     return run((_SCALED_SOFTPLUS if operands else _SOFTPLUS).value, x, operands, out)
 
 
-def softplus_grad(x: Input[ArrayT], grad_output: ArrayLike = 1.0, beta: ArrayLike = 1.0, *, out: ArrayT | None = None) -> ArrayT:
+def softplus_grad(
+    x: Input[ArrayT], grad_output: ArrayLike = 1.0, beta: ArrayLike = 1.0, *, out: ArrayT | None = None
+) -> ArrayT:
     """grad_output * sigmoid(beta * x). The rest is as in `relu_grad`.
 
     >>> act.softplus_grad([0.0])
@@ -282,7 +289,9 @@ def _bounds(x: object, given_low: object, given_high: object) -> Operands:
     low, high = _setting("low", given_low, x), _setting("high", given_high, x)
     known = (low, high) if type(low) is type(high) is float else (peek(low), peek(high))
     if known[0] is None or known[1] is None:
-        low, high = (each if type(each) is float else backend_of(x).asarray_like("a bound", each, x) for each in (low, high))
+        low, high = (
+            each if type(each) is float else backend_of(x).asarray_like("a bound", each, x) for each in (low, high)
+        )
         is_crossed: Array = low > high  # type: ignore[assignment]
         low = low + checks.checked(is_crossed * 1.0, lambda each: each == 0, "low is above high at index {index}")
     elif low > high if type(low) is type(high) is float else np.any(np.greater(*known)):

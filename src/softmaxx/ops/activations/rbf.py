@@ -36,7 +36,10 @@ def _distance_gradients(backend: Backend[Any], upstream: Array, x: Array, center
     x, centers = (backend.cast(xp.where(xp.isinf(each), 0.0, each), "float64") for each in (x, centers))
     middle = xp.where(centers == centers, centers, 0.0).sum(0) / max(1, centers.shape[0])
     x, centers = x - middle, centers - middle
-    of_x, of_centers = upstream.sum(1)[:, None] * x - upstream @ centers, upstream.sum(0)[:, None] * centers - upstream.T @ x
+    of_x, of_centers = (
+        upstream.sum(1)[:, None] * x - upstream @ centers,
+        upstream.sum(0)[:, None] * centers - upstream.T @ x,
+    )
     return {"x": 2 * of_x, "centers": 2 * of_centers}
 
 

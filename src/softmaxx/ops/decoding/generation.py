@@ -36,7 +36,9 @@ class LogitsFilter:
         min_p: ArrayLike | None = None,
         min_keep: ArrayLike = 1,
     ) -> None:
-        self.options: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, min_keep=min_keep)
+        self.options: dict[str, Any] = dict(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, min_keep=min_keep
+        )
 
     def __call__(self, input_ids: Tensor | None, scores: Tensor) -> Tensor:
         return filter_logits(scores, **self.options)
@@ -64,7 +66,13 @@ def _with_state(rng: Rng) -> Rng:
 
 
 def generate(
-    model: Any, inputs: Tensor | None = None, generation_config: Any = None, *, min_keep: ArrayLike = 1, rng: Rng = None, **options: Any
+    model: Any,
+    inputs: Tensor | None = None,
+    generation_config: Any = None,
+    *,
+    min_keep: ArrayLike = 1,
+    rng: Rng = None,
+    **options: Any,
 ) -> Any:
     """`model.generate(inputs, generation_config, **options)`, with each token drawn by `sample`.
 

@@ -27,7 +27,9 @@ _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
 def _op(name: str, formula: Callable[..., list[Array]], *results: Result, **fields: Any) -> Op:
     operands = filters.OPERANDS | {"draws": Role.PER_ROW, "uniforms": Role.LISTS}
     results += (Result("fault", "total", "loss"),)  # whether any row has nothing to draw
-    return Op(name, operands, results, formula=formula, kernel=kernels.Sampling(), x_name="logits", mixes_rows=True, **fields)
+    return Op(
+        name, operands, results, formula=formula, kernel=kernels.Sampling(), x_name="logits", mixes_rows=True, **fields
+    )
 
 
 def _filter_logits(rows: Rows, x: Array, **operands: Any) -> list[Array]:
@@ -51,7 +53,11 @@ def _filter_vjp(backward: Backward, upstream: Array, of_fault: Array) -> Array:
 
 
 _FILTER = _op(
-    "filter_logits", _filter_logits, OUT._replace(dtype="loss"), vjps={"x": _filter_vjp}, saves={"x": ("out", "temperature")}
+    "filter_logits",
+    _filter_logits,
+    OUT._replace(dtype="loss"),
+    vjps={"x": _filter_vjp},
+    saves={"x": ("out", "temperature")},
 )
 
 
@@ -131,7 +137,9 @@ class _Options(TypedDict, total=False):
 @overload
 def sample(logits: Input[ArrayT], *, return_log_prob: Literal[False] = ..., **options: Unpack[_Options]) -> ArrayT: ...
 @overload
-def sample(logits: Input[ArrayT], *, return_log_prob: Literal[True], **options: Unpack[_Options]) -> tuple[ArrayT, ArrayT]: ...
+def sample(
+    logits: Input[ArrayT], *, return_log_prob: Literal[True], **options: Unpack[_Options]
+) -> tuple[ArrayT, ArrayT]: ...
 def sample(
     logits: Input[ArrayT],
     *,

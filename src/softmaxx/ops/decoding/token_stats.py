@@ -75,7 +75,11 @@ _OPS = {
 
 
 def token_stats(
-    logits: Input[ArrayT], target: ArrayLike | None = None, *, top_k: SupportsIndex | None = 0, temperature: ArrayLike = 1.0
+    logits: Input[ArrayT],
+    target: ArrayLike | None = None,
+    *,
+    top_k: SupportsIndex | None = 0,
+    temperature: ArrayLike = 1.0,
 ) -> TokenStats[ArrayT]:
     """Statistics of softmax(logits / temperature) over the last axis, with nothing of the logits' size allocated.
 
@@ -97,7 +101,10 @@ def token_stats(
     operands = checks.positive("temperature", temperature, x)
     if target is not None:
         labels = checks.array("target", checks.class_positions("target", target, x, -1)[0], x)
-        operands |= {"target": checks.checked_ids("target", labels, x.shape[-1], IGNORED), "ignore_index": float(IGNORED)}
+        operands |= {
+            "target": checks.checked_ids("target", labels, x.shape[-1], IGNORED),
+            "ignore_index": float(IGNORED),
+        }
     if count:
         values = unlabelled("logits", x)
         operands |= {"ranks": backend_of(values).arange(count, values), "top_k": float(count)}

@@ -49,7 +49,9 @@ def cross_entropy(
     if not (where is weight is sample_weight is None):
         operands |= checks.present(where=where, weight=weight, sample_weight=sample_weight)
     operands |= checks.positive("temperature", temperature, x)
-    loss = backend_of(x).apply(CROSS_ENTROPY["ignore_index" in operands][check_reduction(reduction)].value, x, operands, axis)
+    loss = backend_of(x).apply(
+        CROSS_ENTROPY["ignore_index" in operands][check_reduction(reduction)].value, x, operands, axis
+    )
     explain_nan(loss, x, operands, axis)
     return loss
 

@@ -58,7 +58,12 @@ def _terms(
 
 
 def row_weights(
-    context: Context, x: Array, target: Array, weight: Array | None = None, ignore_index: Operand | None = None, **rest: Any
+    context: Context,
+    x: Array,
+    target: Array,
+    weight: Array | None = None,
+    ignore_index: Operand | None = None,
+    **rest: Any,
 ) -> Operand:
     """What each row adds to a mean's divisor. As in PyTorch, class weights count for labels, not probabilities."""
     if ignore_index is None:
@@ -67,10 +72,14 @@ def row_weights(
     if weight is None:
         return counts
     table = weight.reshape(-1)
-    return context.xp.where(counts > 0, context.backend.take_rows(table, context.xp.clip(target, 0, table.shape[0] - 1)), 0.0)
+    return context.xp.where(
+        counts > 0, context.backend.take_rows(table, context.xp.clip(target, 0, table.shape[0] - 1)), 0.0
+    )
 
 
-def _log_probs_and_scale(is_mean: bool, rows: Rows, x: Array, grad_scale: Array, **operands: Any) -> tuple[Array, Array]:
+def _log_probs_and_scale(
+    is_mean: bool, rows: Rows, x: Array, grad_scale: Array, **operands: Any
+) -> tuple[Array, Array]:
     """What the gradients of the target and of the class weights start from. The scale has a number for each row."""
     logs = rows.apply(LOG_SOFTMAX, x, {name: operands[name] for name in ("where", "temperature") if name in operands})
     factor = mean_factor(rows, x, row_weights if is_mean else None, **operands)
@@ -84,7 +93,9 @@ def _scaled_logs(m: Maths, x: Array, scale: Array, weight: Array) -> Array:
 
 def _target_grad(is_mean: bool, rows: Rows, x: Array, **operands: Any) -> list[Array]:
     logs, scale = _log_probs_and_scale(is_mean, rows, x, **operands)
-    return [_scaled_logs(logs, scale=scale * (operands.get("label_smoothing", 0.0) - 1), weight=operands.get("weight", 1.0))]
+    return [
+        _scaled_logs(logs, scale=scale * (operands.get("label_smoothing", 0.0) - 1), weight=operands.get("weight", 1.0))
+    ]
 
 
 @fused
@@ -126,7 +137,13 @@ def _ops(has_labels: bool) -> dict[Reduction, LossOps]:
         return vjps if has_labels else vjps | {"target": scaled_vjp(by_target)}
 
     return loss_ops(
-        name, roles, terms_of=_terms, kernel_for=kernels.CrossEntropy, vjps_for=vjps_for, x_name="logits", row_weights=row_weights
+        name,
+        roles,
+        terms_of=_terms,
+        kernel_for=kernels.CrossEntropy,
+        vjps_for=vjps_for,
+        x_name="logits",
+        row_weights=row_weights,
     )
 
 

@@ -69,7 +69,13 @@ def entropy_from_logits_and_grad(
 
 
 def _divergence_terms(
-    x_is_q: bool, is_distillation: bool, rows: Rows, x: Array, where: Array | None = None, temperature: Operand = 1.0, **other: Array
+    x_is_q: bool,
+    is_distillation: bool,
+    rows: Rows,
+    x: Array,
+    where: Array | None = None,
+    temperature: Operand = 1.0,
+    **other: Array,
 ) -> Terms:
     xp, (logits,), factor = rows.xp, other.values(), temperature * temperature if is_distillation else 1.0
     pair = (logits, x) if x_is_q else (x, logits)
@@ -199,4 +205,6 @@ def distillation_loss_and_grad(
     array([[-0.5,  0.5]])
     """
     operands = scaled({"teacher": teacher} | checks.present(sample_weight=sample_weight), grad_scale)
-    return _run(_DIVERGENCES["student"][check_reduction(reduction)].grad_and_value, student, -1, temperature, operands)[::-1]
+    return _run(_DIVERGENCES["student"][check_reduction(reduction)].grad_and_value, student, -1, temperature, operands)[
+        ::-1
+    ]

@@ -108,7 +108,11 @@ def loss_ops(
     roles = OPERANDS | dict(operands)
 
     def ops_for(reduction: Reduction) -> LossOps:
-        is_total, weights, prefix = reduction != "none", row_weights if reduction == "mean" else None, f"{name}_{reduction}"
+        is_total, weights, prefix = (
+            reduction != "none",
+            row_weights if reduction == "mean" else None,
+            f"{name}_{reduction}",
+        )
         formula = (_total_formula, ops["none"], weights) if is_total else (_row_formula, terms_of)
         shared = dict(kernel=kernel_for(reduction), x_name=x_name, mixes_rows=is_total, is_composite=is_total)
 

@@ -40,7 +40,11 @@ def _scatter_add(context: Context, x: Array, ids: Array, scales: Array, matrix: 
 
 
 GATHER_SUM = Op(
-    "gather_sum", {"x": "k n", "matrix": "v d", "ids": "k n"}, (Result("out", "n d"),), formula=_gather_sum, kernel=kernels.GatherSum()
+    "gather_sum",
+    {"x": "k n", "matrix": "v d", "ids": "k n"},
+    (Result("out", "n d"),),
+    formula=_gather_sum,
+    kernel=kernels.GatherSum(),
 )
 _SCATTER_ADD = Op(
     "scatter_add",
@@ -59,7 +63,11 @@ def _table_gradient(backward: Backward, table: Array, scales: Array, vectors: Ar
     ids, is_vector = backward.saved["ids"], table.ndim == 1
     if backward.call.options == GatherOptions(is_sparse=True):
         return backward.backend.sparse_gradient(tuple(table.shape), ids, scales, vectors)
-    operands = {"ids": ids, "scales": scales, "matrix": backward.backend.stop_gradient(table[:, None] if is_vector else table)}
+    operands = {
+        "ids": ids,
+        "scales": scales,
+        "matrix": backward.backend.stop_gradient(table[:, None] if is_vector else table),
+    }
     gradient = backward.apply(_SCATTER_ADD, vectors, operands)
     return gradient[:, 0] if is_vector else gradient
 
@@ -69,7 +77,9 @@ def _matrix_vjp(backward: Backward, upstream: Array) -> object:
 
 
 def _bias_vjp(backward: Backward, upstream: Array) -> object:
-    return _table_gradient(backward, backward.saved["bias"], upstream, backward.backend.xp.ones_like(upstream[0])[:, None])
+    return _table_gradient(
+        backward, backward.saved["bias"], upstream, backward.backend.xp.ones_like(upstream[0])[:, None]
+    )
 
 
 GATHER_DOT = Op(

@@ -104,7 +104,9 @@ class HierarchicalSoftmax(TreeLayer):
         shape = self.num_classes - 1, checks.size("dim", dim)
         self.weight = np.zeros(shape, numpy_dtype(checks.float_dtype(dtype, NUMPY) or "float64"))
 
-    def loss_and_grad(self, hidden: Input[ArrayT], target: ArrayLike, reduction: Reduction = "mean") -> tuple[ArrayT, LayerGradients]:
+    def loss_and_grad(
+        self, hidden: Input[ArrayT], target: ArrayLike, reduction: Reduction = "mean"
+    ) -> tuple[ArrayT, LayerGradients]:
         """`loss` and its gradients. That of `weight` is a SparseRows, for `sgd_step`."""
         return sampled_scores.loss_and_grad(self._layer(hidden), target, None, self._tree, reduction)
 

@@ -23,14 +23,22 @@ GRADIENT_BLOCKS = 32
 
 _LAYER = {"x": "n d", "matrix": "v d", "bias": "v"}
 _BY_ROW = ("target", "temperature", "grad_scale")  # each of these is a scalar, or has an entry for each row
-_OPERANDS = _LAYER | dict.fromkeys(_BY_ROW, "...") | {"weight": "v", "ignore_index": "", "label_smoothing": "", "scale": ""}
+_OPERANDS = (
+    _LAYER | dict.fromkeys(_BY_ROW, "...") | {"weight": "v", "ignore_index": "", "label_smoothing": "", "scale": ""}
+)
 
 
 class _Tiles:
     """A call's operands. With a `scale`, the result is that times the sum of the rows' losses."""
 
     def __init__(
-        self, context: Context, x: Array, matrix: Array, bias: Array | None = None, scale: Operand | None = None, **operands: Any
+        self,
+        context: Context,
+        x: Array,
+        matrix: Array,
+        bias: Array | None = None,
+        scale: Operand | None = None,
+        **operands: Any,
     ) -> None:
         self.backend, self.xp, self.x, self.matrix, self.bias = context.backend, context.xp, x, matrix, bias
         self.scale, self.operands, self.ops = scale, operands, CROSS_ENTROPY["ignore_index" in operands]["none"]
@@ -44,10 +52,15 @@ class _Tiles:
         """Zero the ignored rows first, since they may hold anything."""
         if "ignore_index" not in self.operands:
             return self.x[tile]
-        return self.xp.where(is_ignored(self.operands["target"][tile, None], self.operands["ignore_index"]), 0.0, self.x[tile])
+        return self.xp.where(
+            is_ignored(self.operands["target"][tile, None], self.operands["ignore_index"]), 0.0, self.x[tile]
+        )
 
     def apply(self, op: Op, logits: Array, tile: Any, out: Array | None = None) -> Any:
-        own = {name: each[tile] if name in _BY_ROW and getattr(each, "ndim", 0) else each for name, each in self.operands.items()}
+        own = {
+            name: each[tile] if name in _BY_ROW and getattr(each, "ndim", 0) else each
+            for name, each in self.operands.items()
+        }
         return self.backend.apply(op, logits, own, axis=-1, out=out)
 
     def reduced(self, losses: Array) -> Array:
@@ -67,7 +80,9 @@ def _gradients_formula(needed: tuple[str, ...], context: Context, x: Array, **op
     """Only second derivatives and vmap come here, and they hold all the logits anyway."""
     tiles, every = _Tiles(context, x, **operands), slice(None)
     vectors = tiles.vectors(every)
-    of_logits, losses = tiles.apply(tiles.ops.grad_and_value, context.backend.linear(vectors, tiles.matrix, tiles.bias), every)
+    of_logits, losses = tiles.apply(
+        tiles.ops.grad_and_value, context.backend.linear(vectors, tiles.matrix, tiles.bias), every
+    )
     found = {"x": of_logits @ tiles.matrix, "matrix": of_logits.T @ vectors, "bias": of_logits.sum(0)}
     return [*(found[name] for name in needed), tiles.reduced(losses)]
 
@@ -174,12 +189,20 @@ def linear_cross_entropy_and_grad(
 
 
 def _arguments(
-    layer: Layer, target: object, temperature: object, weight: object, ignore_index: object, smoothing: float, reduction: Reduction
+    layer: Layer,
+    target: object,
+    temperature: object,
+    weight: object,
+    ignore_index: object,
+    smoothing: float,
+    reduction: Reduction,
 ) -> tuple[Array, Operands]:
     backend, classes = layer.backend, layer.classes()
     (x, matrix, bias), _ = backend.promote_for_matmul(layer.vectors, layer.matrix, layer.bias)
     has_labels = checks.array("target", target, x).ndim != len(layer.batch_shape) + 1
-    aim, ignore_index = layer.targets(target, classes, ignore_index) if has_labels else (layer.flattened("target", target, classes), 0)
+    aim, ignore_index = (
+        layer.targets(target, classes, ignore_index) if has_labels else (layer.flattened("target", target, classes), 0)
+    )
     operands = checks.present(matrix=matrix, bias=bias) | target_operands(aim, has_labels, ignore_index, smoothing)
     operands |= checks.positive("temperature", layer.by_row("temperature", temperature), x)
     if getattr(given := operands.get("temperature"), "ndim", 0):

@@ -29,7 +29,10 @@ def _alias_sample(context: Context, seed: Array, chances: Array, aliases: Array,
     """`rows` gives only its length."""
     backend, shape = context.backend, (context.options.draws, rows.shape[0])
     places = backend.arange(math.prod(shape), chances).reshape(shape)
-    own, coins = backend.hashed_integers(seed, places, chances.shape[0]), backend.hashed_uniforms(seed, places + math.prod(shape))
+    own, coins = (
+        backend.hashed_integers(seed, places, chances.shape[0]),
+        backend.hashed_uniforms(seed, places + math.prod(shape)),
+    )
     return [context.xp.where(coins < backend.take_rows(chances, own), own, backend.take_rows(aliases, own))]
 
 
@@ -88,13 +91,17 @@ class NoiseDistribution:
         """[count, len(rows)] draws, on the device of `rows`."""
         tables = {"chances": backend.constant(self._chances, rows), "aliases": backend.constant(self._aliases, rows)}
         seed = backend.uniforms((), rng, rows)
-        return backend.apply(_ALIAS_SAMPLE, seed, tables | {"rows": backend.stop_gradient(rows)}, options=_Options(count))
+        return backend.apply(
+            _ALIAS_SAMPLE, seed, tables | {"rows": backend.stop_gradient(rows)}, options=_Options(count)
+        )
 
     def check_labels(self, classes: "Index | None") -> None:
         """That the counts, if they had labels, were in the order of a labelled matrix's rows."""
         if classes is not None and self._labels is not None and classes.tolist() != self._labels:
             advice = "make it from counts.reindex(linear_weight.index)"
-            raise ValueError(f"noise has other labels than linear_weight's rows, or has them in another order; {advice}")
+            raise ValueError(
+                f"noise has other labels than linear_weight's rows, or has them in another order; {advice}"
+            )
 
 
 def _alias_table(probs: ndarray) -> tuple[ndarray, ndarray]:

@@ -190,7 +190,9 @@ def negative_sampling_loss(
     1.386
     """
     layer = Layer.of(hidden=hidden, linear_weight=linear_weight, linear_bias=linear_bias)
-    return sampled_scores.loss(*_arguments("negative sampling", layer, target, noise, negatives, rng), reduction, sparse)
+    return sampled_scores.loss(
+        *_arguments("negative sampling", layer, target, noise, negatives, rng), reduction, sparse
+    )
 
 
 def negative_sampling_loss_and_grad(
@@ -211,4 +213,6 @@ def negative_sampling_loss_and_grad(
     array([-0.5,  0.5])
     """
     layer = Layer.of(hidden=hidden, linear_weight=linear_weight, linear_bias=linear_bias)
-    return sampled_scores.loss_and_grad(*_arguments("negative sampling", layer, target, noise, negatives, rng), reduction)
+    return sampled_scores.loss_and_grad(
+        *_arguments("negative sampling", layer, target, noise, negatives, rng), reduction
+    )

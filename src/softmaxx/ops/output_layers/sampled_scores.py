@@ -80,10 +80,14 @@ def _with_ignored_rows(backend: Backend[Any], target: Array, negatives: Array | 
     xp, counts, is_class = backend.xp, target != IGNORED, (target >= 0) & (target < chooser.classes)
     if negatives is not None and negatives.ndim == 2:
         negatives = xp.where(counts, negatives, chooser.likeliest)
-    ids, shared, offsets, signs, _ = chooser.candidates(backend, xp.where(is_class, target, chooser.likeliest), negatives)
+    ids, shared, offsets, signs, _ = chooser.candidates(
+        backend, xp.where(is_class, target, chooser.likeliest), negatives
+    )
     if backend is not NUMPY:  # nothing may have checked the targets
         offsets = xp.where(counts & ~is_class, math.nan, 0.0) + (0.0 if offsets is None else offsets)
-    return Candidates(xp.where(counts, ids, -1), shared, offsets, None if signs is None else xp.where(counts, signs, 0), counts)
+    return Candidates(
+        xp.where(counts, ids, -1), shared, offsets, None if signs is None else xp.where(counts, signs, 0), counts
+    )
 
 
 def _scores(layer: Layer, vectors: Array, found: Candidates, is_sparse: bool) -> Array:
@@ -104,16 +108,25 @@ def _scores(layer: Layer, vectors: Array, found: Candidates, is_sparse: bool) ->
 def _vectors(layer: Layer, found: Candidates) -> Array:
     """A matrix product reads the ignored rows too, which may hold anything."""
     vectors = layer.promoted_vectors()
-    return vectors if found.shared is None or found.counts is None else layer.backend.xp.where(found.counts[:, None], vectors, 0.0)
+    return (
+        vectors
+        if found.shared is None or found.counts is None
+        else layer.backend.xp.where(found.counts[:, None], vectors, 0.0)
+    )
 
 
 def _softmax_arguments(backend: Backend[Any], scores: Array, found: Candidates) -> tuple[Array, Operands]:
     labels = backend.xp.zeros_like(found.ids[0])
     labels = labels if found.counts is None else backend.xp.where(found.counts, labels, IGNORED)
-    return scores - backend.cast(found.offsets, backend.dtype_of(scores)), {"target": labels, "ignore_index": float(IGNORED)}
+    return scores - backend.cast(found.offsets, backend.dtype_of(scores)), {
+        "target": labels,
+        "ignore_index": float(IGNORED),
+    }
 
 
-def _logistic_loss(backend: Backend[Any], scores: Array, found: Candidates, reduction: Reduction) -> tuple[Array, Operand]:
+def _logistic_loss(
+    backend: Backend[Any], scores: Array, found: Candidates, reduction: Reduction
+) -> tuple[Array, Operand]:
     """And the derivative of that with respect to each term."""
     terms = backend.apply(_LOGISTIC.value, scores, checks.present(signs=found.signs, offsets=found.offsets))
     if reduction != "mean":
@@ -125,15 +138,21 @@ def _logistic_loss(backend: Backend[Any], scores: Array, found: Candidates, redu
     return terms.sum() * factor, factor
 
 
-def _loss(layer: Layer, target: object, negatives: Array | None, chooser: Chooser, reduction: Reduction, is_sparse: bool) -> Any:
+def _loss(
+    layer: Layer, target: object, negatives: Array | None, chooser: Chooser, reduction: Reduction, is_sparse: bool
+) -> Any:
     backend, found = layer.backend, _candidates(layer, target, negatives, chooser)
     scores = _scores(layer, _vectors(layer, found), found, is_sparse)
     if found.signs is not None:
         return layer.restored(_logistic_loss(backend, scores, found, reduction)[0])
-    return layer.restored(backend.apply(CROSS_ENTROPY[True][reduction].value, *_softmax_arguments(backend, scores, found), 0))
+    return layer.restored(
+        backend.apply(CROSS_ENTROPY[True][reduction].value, *_softmax_arguments(backend, scores, found), 0)
+    )
 
 
-def loss(layer: Layer, target: object, negatives: Array | None, chooser: Chooser, reduction: Reduction, sparse: bool) -> Any:
+def loss(
+    layer: Layer, target: object, negatives: Array | None, chooser: Chooser, reduction: Reduction, sparse: bool
+) -> Any:
     if sparse and not layer.backend.has_sparse_gradients:
         raise ValueError("sparse is True, but JAX has no sparse gradients; leave it out")
     function = untraced(_loss) if sparse else _loss  # as for torch.nn.Embedding, a graph cannot hold a sparse gradient

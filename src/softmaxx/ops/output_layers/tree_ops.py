@@ -58,7 +58,12 @@ def _sample(context: Context, x: Array, matrix: Array, children: Array, seed: Ar
 
 
 _TOP_K = Op(
-    "tree_top_k", _OPERANDS, (_IDS, Result("log_probs", "n picks")), formula=_top_k, kernel=kernels.TreeTopK(), options=_Options
+    "tree_top_k",
+    _OPERANDS,
+    (_IDS, Result("log_probs", "n picks")),
+    formula=_top_k,
+    kernel=kernels.TreeTopK(),
+    options=_Options,
 )
 _SAMPLE = Op("tree_sample", _OPERANDS, (_IDS,), formula=_sample, kernel=kernels.TreeSample(), options=_Options)
 
@@ -69,7 +74,9 @@ def _tables(layer: Layer, tree: Tree, *names: str) -> Operands:
 
 def log_probs(layer: Layer, tree: Tree) -> Array:
     context = Context(layer.backend, _Options(tree.classes, tree.levels))
-    return _log_probs(context, layer.promoted_vectors(), layer.matrix, **_tables(layer, tree, "inner_slots", "leaf_slots"))
+    return _log_probs(
+        context, layer.promoted_vectors(), layer.matrix, **_tables(layer, tree, "inner_slots", "leaf_slots")
+    )
 
 
 def _walk(op: Op, layer: Layer, tree: Tree, picks: int, operands: Operands) -> tuple[Array, ...]:

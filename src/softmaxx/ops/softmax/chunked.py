@@ -27,7 +27,9 @@ _SHIFTED = Op("chunk_of_log_softmax", _OPERANDS, kernel=kernels.Softmax("logs", 
 def _gaps(summaries: ndarray, tops: ndarray) -> ndarray:
     """How far, in temperatures, each chunk's top lies below the row's. An empty chunk is infinitely far."""
     gaps = (summaries["top"] / 2 - tops / 2) / summaries["temperature"] * 2  # halves cannot overflow
-    return np.where((summaries["top"] == -math.inf) & (tops == tops), -math.inf, np.where(summaries["top"] == tops, 0, gaps))
+    return np.where(
+        (summaries["top"] == -math.inf) & (tops == tops), -math.inf, np.where(summaries["top"] == tops, 0, gaps)
+    )
 
 
 def _weights(summaries: ndarray, tops: ndarray) -> ndarray:
@@ -71,4 +73,6 @@ class ChunkedSoftmax:
     @np.errstate(all="ignore")
     def row_result(self, whole: ndarray, name: str, dtype: str) -> ndarray:
         result = whole["top"] / whole["temperature"] + np.log1p(whole["rest"])
-        return (np.where(result == result, result > -math.inf, result) if name == "sign" else result).astype(numpy_dtype(dtype))
+        return (np.where(result == result, result > -math.inf, result) if name == "sign" else result).astype(
+            numpy_dtype(dtype)
+        )

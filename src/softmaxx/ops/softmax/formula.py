@@ -44,7 +44,9 @@ def distribution(rows: Rows, logits: Array, temperature: Operand = 1.0) -> Distr
     log_sum, is_empty = xp.log1p(rest), row_top == -math.inf
     logsumexp = xp.where(is_empty, -math.inf, xp.where(is_empty, 0.0, row_top) / temperature + log_sum)
     p = xp.where(is_impossible, 0.0, exps / rows.broadcast(1 + rest))
-    return Distribution(p, distances - rows.broadcast(log_sum), is_impossible, xp.where(has_no_limit, math.inf, logsumexp))
+    return Distribution(
+        p, distances - rows.broadcast(log_sum), is_impossible, xp.where(has_no_limit, math.inf, logsumexp)
+    )
 
 
 def ranking(rows: Rows, logits: Array) -> Array:

@@ -22,7 +22,9 @@ def _softmax_grad(rows: Rows, p: Array, grad_output: Array, temperature: Operand
 SOFTMAX_GRAD = Op("softmax_grad", _OPERANDS, formula=_softmax_grad, kernel=kernels.SoftmaxGrad(), x_name="probs")
 
 
-def softmax_grad(probs: Input[ArrayT], grad_output: ArrayLike, axis: AxisLike = -1, *, temperature: ArrayLike = 1.0) -> ArrayT:
+def softmax_grad(
+    probs: Input[ArrayT], grad_output: ArrayLike, axis: AxisLike = -1, *, temperature: ArrayLike = 1.0
+) -> ArrayT:
     """probs * (grad_output - sum(probs * grad_output)) / temperature.
 
     Args:
@@ -45,7 +47,11 @@ def _log_softmax_grad(rows: Rows, log_p: Array, grad_output: Array, temperature:
 
 
 LOG_SOFTMAX_GRAD = Op(
-    "log_softmax_grad", _OPERANDS, formula=_log_softmax_grad, kernel=kernels.SoftmaxGrad(is_log=True), x_name="log_probs"
+    "log_softmax_grad",
+    _OPERANDS,
+    formula=_log_softmax_grad,
+    kernel=kernels.SoftmaxGrad(is_log=True),
+    x_name="log_probs",
 )
 
 
@@ -61,7 +67,9 @@ def log_softmax_grad(
     return apply(LOG_SOFTMAX_GRAD, log_probs, operands, axis=checks.axis(axis, log_probs))
 
 
-def _temperature_grad(rows: Rows, gradient: Array, logits: Array, temperature: Operand, bias: Operand = 0.0) -> list[Array]:
+def _temperature_grad(
+    rows: Rows, gradient: Array, logits: Array, temperature: Operand, bias: Operand = 0.0
+) -> list[Array]:
     return [-rows.sum(times(rows, gradient, logits + bias)) / temperature]
 
 

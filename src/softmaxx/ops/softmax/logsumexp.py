@@ -72,13 +72,17 @@ def _weighted_op(name: str, formula: Callable[..., list[Array]], results: tuple[
         return lambda backward, upstream, *of_sign: backward.apply_scaled(op, upstream)
 
     vjps, kernel = dict.fromkeys(("x", "bias"), vjp("x")) | {"b": vjp("b")}, kernels.WeightedLogsumexp()
-    return Op(name, operands, results, formula=formula, kernel=kernel, vjps=vjps, computes_in_float64=True, autocasts=True)
+    return Op(
+        name, operands, results, formula=formula, kernel=kernel, vjps=vjps, computes_in_float64=True, autocasts=True
+    )
 
 
 _WITH_SIGN = ROW_TOTAL, Result("sign", "rows", empty=0.0)
 _OPS = {  # by whether it is weighted, and whether it returns the sign
     (False, False): LOGSUMEXP,
-    (False, True): family_op("signed_logsumexp", _WITH_SIGN, _signed_logsumexp, kernels.Softmax("logsumexp"), logsumexp_vjp),
+    (False, True): family_op(
+        "signed_logsumexp", _WITH_SIGN, _signed_logsumexp, kernels.Softmax("logsumexp"), logsumexp_vjp
+    ),
     (True, False): _weighted_op("weighted_logsumexp", _unsigned_logsumexp, (ROW_TOTAL,)),
     (True, True): _weighted_op("signed_weighted_logsumexp", _signed_logsumexp, _WITH_SIGN),
 }
@@ -93,9 +97,13 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def logsumexp(x: Input[ArrayT], axis: AxisLike = ..., *, return_sign: Literal[False] = ..., **options: Unpack[_Options]) -> ArrayT: ...
+def logsumexp(
+    x: Input[ArrayT], axis: AxisLike = ..., *, return_sign: Literal[False] = ..., **options: Unpack[_Options]
+) -> ArrayT: ...
 @overload
-def logsumexp(x: Input[ArrayT], axis: AxisLike = ..., *, return_sign: Literal[True], **options: Unpack[_Options]) -> tuple[ArrayT, ArrayT]: ...
+def logsumexp(
+    x: Input[ArrayT], axis: AxisLike = ..., *, return_sign: Literal[True], **options: Unpack[_Options]
+) -> tuple[ArrayT, ArrayT]: ...
 def logsumexp(
     x: Input[ArrayT],
     axis: AxisLike = None,

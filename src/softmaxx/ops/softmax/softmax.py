@@ -89,13 +89,28 @@ def family_op(
 _PROBABILITIES, _RESULT = kernels.Softmax("probabilities"), ("out", "temperature")
 SOFTMAX = family_op("softmax", (OUT,), _softmax, _PROBABILITIES, _softmax_vjp, _RESULT)
 _APPROXIMATE_SOFTMAX = family_op(
-    "approximate_softmax", (OUT,), _softmax, kernels.Softmax("probabilities", is_approximate=True), _softmax_vjp, _RESULT
+    "approximate_softmax",
+    (OUT,),
+    _softmax,
+    kernels.Softmax("probabilities", is_approximate=True),
+    _softmax_vjp,
+    _RESULT,
 )
 LOG_SOFTMAX = family_op(
-    "log_softmax", (OUT,), _log_softmax, kernels.Softmax("logs"), functools.partial(_softmax_vjp, op=LOG_SOFTMAX_GRAD), _RESULT
+    "log_softmax",
+    (OUT,),
+    _log_softmax,
+    kernels.Softmax("logs"),
+    functools.partial(_softmax_vjp, op=LOG_SOFTMAX_GRAD),
+    _RESULT,
 )
 _SOFTMAX_AND_LOGSUMEXP = family_op(
-    "softmax_and_logsumexp", (OUT, ROW_TOTAL), _softmax_and_logsumexp, _PROBABILITIES, _both_vjp, ("x", "out", *LOGIT_OPERANDS)
+    "softmax_and_logsumexp",
+    (OUT, ROW_TOTAL),
+    _softmax_and_logsumexp,
+    _PROBABILITIES,
+    _both_vjp,
+    ("x", "out", *LOGIT_OPERANDS),
 )
 LOGSUMEXP = family_op("logsumexp", (ROW_TOTAL,), _logsumexp, kernels.Softmax("logsumexp"), logsumexp_vjp)
 LOGSUMEXP_GRAD = Op(
@@ -201,7 +216,14 @@ def logit_operands(bias: object, where: object) -> Operands:
 
 
 def _normalise(
-    op: Op, x: object, axis: object, temperature: object, operands: Operands, dtype: object, out: object, check_finite: bool
+    op: Op,
+    x: object,
+    axis: object,
+    temperature: object,
+    operands: Operands,
+    dtype: object,
+    out: object,
+    check_finite: bool,
 ) -> Any:
     backend = backend_of(x)
     axes, result_type = checks.axis(axis, x), checks.float_dtype(dtype, backend)
