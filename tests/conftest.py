@@ -72,3 +72,13 @@ def run_python(tmp_path):
         return done.stdout.strip()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def model():
+    """A tiny random language model."""
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 30, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=29, pad_token_id=0)
+    return transformers.GPT2LMHeadModel(config).eval()

@@ -35,7 +35,7 @@ def test_probabilities(words, printed, capsys):
 def test_info(capsys):
     main(["info"])
     names = {line.split(":")[0] for line in capsys.readouterr().out.splitlines()}
-    assert names >= {"softmaxx", "instruction set", "threads", "numba"}
+    assert names >= {"softmaxx", "instruction set", "threads", "llvmlite"}
 
 
 @pytest.fixture
@@ -245,6 +245,7 @@ def test_after_a_warmup_nothing_compiles(run_python, tmp_path):
         import sys, numpy as np, softmaxx as smx
         for shape in (32, 10), (77,), (3, 50257), (300, 5000), (40, 3):
             smx.logsumexp(np.ones(shape, "f4"), -1)
-        print("numba" in sys.modules)
+        smx.softmax([1, 2, 3]), smx.softmax([0.5] * 7), smx.softmax([[1.0, 2.0]] * 9), smx.softmax([0.5] * 500)
+        print("softmaxx.cpu.compiler.ir" in sys.modules)
     """
     assert run_python(script, **cache) == "False"

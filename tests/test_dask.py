@@ -141,6 +141,7 @@ def chosen(array):
         lambda x, labels: smx.softmax_and_logsumexp(x, bias=X[0], where=x > -1)[1],
         lambda x, labels: smx.logsumexp(x, 1, b=abs(X[0])),
         lambda x, labels: smx.cross_entropy(x, labels, weight=abs(X[0]), reduction="none"),
+        lambda x, labels: smx.cross_entropy(x, labels, weight=abs(X[0]), label_smoothing=0.1),
         lambda x, labels: smx.cross_entropy(x, labels, sample_weight=labels),
         lambda x, labels: smx.cross_entropy_and_grad(x, labels)[1],
         lambda x, labels: smx.distillation_loss(x, -x),
@@ -158,7 +159,7 @@ def test_rows_chosen_by_a_lazy_mask(call):
 
 
 def test_more_on_chunks_of_unknown_size():
-    assert smx.is_distribution(smx.softmax(chosen(X))) and not smx.is_distribution(chosen(abs(X)))
+    assert smx.is_distribution(smx.softmax(chosen(X), check_finite=True)) and not smx.is_distribution(chosen(abs(X)))
     draws = smx.sample(chosen(X * 0), num_samples=50, rng=0).compute()
     assert len(np.unique(draws, axis=0)) == 4 and set(draws.flat) == {0, 1, 2, 3}
     for labels in LABELS[KEEP], da.from_array(LABELS, 4)[da.from_array(KEEP, 4)]:

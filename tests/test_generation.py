@@ -10,15 +10,6 @@ PROMPTS = torch.tensor([[1, 2, 3], [4, 5, 6]])
 SCORED = {"max_new_tokens": 5, "output_scores": True, "return_dict_in_generate": True}
 
 
-@pytest.fixture(scope="module")
-def model():
-    transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 30, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 1}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=29, pad_token_id=0)
-    return transformers.GPT2LMHeadModel(config).eval()
-
-
 @pytest.mark.parametrize("options", [{}, {"num_return_sequences": 2}, {"renormalize_logits": True}], ids=str)
 def test_scores_are_those_of_the_filtered_distribution(model, options):
     output = smx.generate(model, PROMPTS, top_k=9, temperature=0.5, rng=0, suppress_tokens=[29], **SCORED, **options)
@@ -42,3 +33,14 @@ def test_beams(model):
     assert len(output.sequences.unique(dim=0)) == 3 and output.sequences_scores.min() > -10
     with pytest.raises(ValueError, match="LogitsFilter"):
         smx.generate(model, PROMPTS, **options)
+
+
+def test_a_configuration_applies_or_raises(model):
+    from transformers import GenerationConfig, WatermarkingConfig
+
+    config = GenerationConfig(do_sample=True, top_k=1, **SCORED)
+    output = smx.generate(model, PROMPTS, config)
+    assert output.sequences.equal(model.generate(PROMPTS, config).sequences) and len(output.scores) == 5
+    for options in {"typical_p": 0.5}, {"watermarking_config": WatermarkingConfig()}, {"do_sample": False}:
+        with pytest.raises(ValueError, match="which this cannot apply"):
+            smx.generate(model, PROMPTS, **options)

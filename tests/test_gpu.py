@@ -29,7 +29,9 @@ LAYOUTS = [((33, 10), 1), ((8, 33000), 1), ((1, 70001), 1), ((2, 1500, 40), 1)]
 def gpu(request, monkeypatch):
     if not torch.cuda.is_available():
         request.getfixturevalue("interpreted")
-    monkeypatch.setattr("softmaxx.backends.formulas.evaluate", lambda *arguments: pytest.fail("the formula ran, not a kernel"))
+    monkeypatch.setattr(
+        "softmaxx.backends.formulas.evaluate", lambda *arguments: pytest.fail("the formula ran, not a kernel")
+    )
     return BACKENDS["gpu"]
 
 

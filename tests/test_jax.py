@@ -109,21 +109,32 @@ def test_several_devices(run_python):
         """
         import jax, numpy as np, softmaxx as smx
 
-        x = np.arange(24, dtype="f4").reshape(4, 6)
+        x, ids = np.arange(24, dtype="f4").reshape(4, 6) / 9, np.array([2, 0, 2, 1])
+        noise, tree = smx.NoiseDistribution([1, 2, 3]), smx.HierarchicalSoftmax([1, 2, 3], 6)
+        functions = [
+            lambda x: smx.sample(x, top_p=0.9, num_samples=5, return_log_prob=True, rng=[1, 2, 3, 4])[1],
+            lambda x: smx.token_stats(x, ids, top_k=2).top_log_probs,
+            lambda x: smx.cross_entropy(x, ids, weight=[1.0] * 6),
+            lambda x: smx.activations.stochastic_binary(x - 1, 1),
+            lambda x: smx.segment_softmax(x, ids),
+            lambda x: smx.nce_loss(x, np.ones((3, 6), "f4"), ids, noise, 2, rng=0) + tree.loss(x, ids),
+            lambda x: tree.sample(x, rng=0),
+        ]
         for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
             mesh = jax.make_mesh((2,), ("rows",), (kind,))
-            sharded = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
-            result = jax.jit(smx.softmax)(sharded)
+            result = jax.jit(smx.softmax)(jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows"))))
             print(np.allclose(result, smx.softmax(x)), result.sharding.spec[0])
-            for function in (
-                lambda x: smx.sample(x, top_p=0.9, num_samples=5, return_log_prob=True, rng=1)[1],
-                lambda x: smx.token_stats(x, [0, 1, 2, 3], top_k=2).top_log_probs,
-                lambda x: smx.cross_entropy(x, [0, 1, 2, 3], weight=[1.0] * 6),
-                lambda x: smx.activations.stochastic_binary(x - 9, 1),
-            ):
-                for each in function, jax.jit(function):
-                    np.testing.assert_allclose(each(sharded), function(x), 1e-5)
+        for spec in jax.P("rows"), jax.P(None, "rows"):
+            found = jax.jit(lambda x: [each(x) for each in functions])(jax.device_put(x, jax.NamedSharding(mesh, spec)))
+            for result, function in zip(found, functions):
+                np.testing.assert_allclose(result, function(x), 1e-5)
         """,
         JAX_NUM_CPU_DEVICES="2",
     )
     assert printed.split() == ["True", "rows"] * 2
+
+
+def test_rbf_with_a_gamma_beyond_float32():
+    x, centers = jnp.zeros((1, 1)), jnp.array([[0], [1e-20]])
+    for function in act.rbf, jax.jit(act.rbf, static_argnums=2):
+        assert_allclose(function(x, centers, 1e39), [[1, np.exp(-0.1)]], 1e-6)

@@ -287,3 +287,13 @@ def test_integer_ids_are_keys(wrap, keys):
         found = xr.DataArray(smx.segment_logsumexp(wrap(x), ids)).to_series()
         assert_series_equal(found, expected, check_names=False)
         assert_allclose(smx.segment_log_softmax(wrap(x), ids), x - expected[keys].to_numpy())
+
+
+def test_the_labels_of_counts_are_not_dropped():
+    hidden, matrix, counts = FRAME.iloc[:1, :2], FRAME.iloc[:, :2].set_axis([*"xyz"]), pd.Series([1, 2, 9], [*"xyz"])
+    expected = smx.nce_loss(X[:1, :2], X[:, :2], [0], smx.NoiseDistribution([1, 2, 9]), [1])
+    assert_allclose(smx.nce_loss(hidden, matrix, ["x"], smx.NoiseDistribution(counts), ["y"]), expected)
+    with pytest.raises(ValueError, match="in another order"):
+        smx.nce_loss(hidden, matrix, ["x"], smx.NoiseDistribution(counts[::-1]), ["y"])
+    with pytest.raises(ValueError, match="sort_index"):
+        smx.HierarchicalSoftmax(pd.Series([0, 1, 1]).value_counts(), 2)

@@ -1,27 +1,96 @@
 """The rules that CONTRIBUTING.md sets, and the docs' code and links."""
 
+import doctest
+import pickle
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
+import torch
 
 import softmaxx
 from softmaxx import activations, nn
-from softmaxx.ops.activations import pointwise as definitions
+from softmaxx.ops.activations import pointwise
 
 ROOT = Path(__file__).parents[1]
-FLOORS = ["files", "interrupts", "core", "cpu", "gpu", "frameworks", "ops", "activations", "generation", "nn", "cli"]
+LAYERS = {  # in each package, a part may import only those before it
+    "": "files interrupts core cpu gpu backends ops pickling activations nn cli",
+    "cpu": "compiler runtime math tiling kernels",
+    "cpu.kernels": "softmax losses decoding activations output_layers",
+    "backends": "inputs groups base formulas vjp batching plans numpy torch dispatch jax dask labelled",
+    "ops": "checks threading elementwise layer_labels layers softmax activations losses decoding output_layers",
+}
 
 
-def code_in(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+def code_in(page, number=0):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[number]
 
 
-def test_imports_point_down():
-    for path in (source := ROOT / "src" / "softmaxx").rglob("*.py"):
-        own = path.relative_to(source).parts[0].removesuffix(".py")
-        imported = set(re.findall(r"^ *from softmaxx(?:\.| import )(\w+)", path.read_text(), re.MULTILINE))
-        assert own not in FLOORS or imported <= set(FLOORS[: FLOORS.index(own) + 1]), path
+def imports_of(path):
+    """Those at the top of the file, as they run on import."""
+    for package, names in re.findall(r"^from softmaxx(\S*) import (\([^)]*\)|.*)", path.read_text(), re.MULTILINE):
+        yield from (f"{package}.{name}".strip(".") for name in re.findall(r"\w+", names))
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_down(package):
+    folder, order = ROOT.joinpath("src", "softmaxx", *package.split(".")), LAYERS[package].split()
+    for path in set(folder.rglob("*.py")) - set(folder.glob("__*.py")):
+        own = path.relative_to(folder).parts[0].removesuffix(".py")
+        inside = [name.removeprefix(package).strip(".") for name in imports_of(path) if name.startswith(package)]
+        allowed = set(order[: order.index(own) + 1]) - ({"cpu"} if own == "gpu" else set())
+        assert {name.split(".")[0] for name in inside} <= allowed, path
+
+
+PUBLIC = [getattr(module, name) for module in (softmaxx, activations) for name in module.__all__]
+PUBLIC = [each for each in PUBLIC if callable(each) and not hasattr(each, "_fields")]
+
+
+@pytest.mark.parametrize("public", PUBLIC, ids=lambda each: each.__name__)
+def test_each_docstring_has_an_example_that_runs(public, request, restore_threads):
+    names = {"smx": softmaxx, "act": activations, "np": np, "torch": torch}
+    names |= {"model": request.getfixturevalue("model")} if public is softmaxx.generate else {}
+    test = doctest.DocTestParser().get_doctest(public.__doc__, names, public.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(test)
+    assert attempted and not failed
+
+
+def test_a_type_checker_knows_the_results(tmp_path):
+    (script := tmp_path / "script.py").write_text("""
+import numpy as np
+from typing import Any, assert_type
+from numpy.typing import NDArray
+import softmaxx as smx
+
+class Tensor:  # checking PyTorch's own stubs takes half a minute
+    shape: tuple[int, ...]
+    ndim: int
+
+def use(array: NDArray[np.float32], tensor: Tensor) -> None:
+    assert_type(smx.softmax(array, where=array > 0), NDArray[np.float32])
+    assert_type(smx.cross_entropy(tensor, [0], reduction="sum"), Tensor)
+    assert_type(smx.activations.tanh([1.0, 2.0]), NDArray[Any])
+    assert_type(smx.logsumexp(tensor, return_sign=True), tuple[Tensor, Tensor])
+    assert_type(smx.token_stats(tensor).entropy, Tensor)
+    smx.cross_entropy(array, [0], reduction="average")
+""")
+    (settings := tmp_path / "mypy.ini").write_text(
+        f"[mypy]\nmypy_path = {ROOT / 'src'}\nfollow_imports = silent\n"
+        "[mypy-torch.*,jax.*,dask.*,pandas.*,xarray.*,llvmlite.*,triton.*,softmaxx.backends.*,softmaxx.cpu.*]\n"
+        "follow_imports = skip\nfollow_imports_for_stubs = True\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--config-file", settings, "--cache-dir", tmp_path, script]
+    (error,) = re.findall("error: .*", subprocess.run(command, capture_output=True, text=True).stdout)
+    assert "Literal['average']" in error
+
+
+def test_pickles_hold_only_public_names():
+    noise = softmaxx.NoiseDistribution([1, 2])
+    stored = noise, softmaxx.HierarchicalSoftmax([1, 2], 2), nn.HierarchicalSoftmax([1, 2], 2), nn.NCELoss(2, noise, 1)
+    assert set(re.findall(rb"softmaxx[.\w]*", pickle.dumps(stored, 2))) == {b"softmaxx", b"softmaxx.nn"}
 
 
 def test_the_reference_has_every_public_name():
@@ -44,8 +113,15 @@ def test_the_readme_runs():
     assert names["token"] in (0, 1)
 
 
-def test_the_activation_in_contributing_works():
-    exec(code_in("CONTRIBUTING.md"), names := dict(vars(definitions)))
+def test_the_examples_in_contributing_work():
+    exec(code_in("CONTRIBUTING.md"), names := dict(vars(pointwise)))
     x = np.array([-np.inf, -1, 0, 3])
     assert names["softsign"](x).tolist() == [-1, -0.5, 0, 0.75]
     assert names["softsign_grad"](x).tolist() == [0, 0.25, 1, 1 / 16]
+
+    exec(code_in("CONTRIBUTING.md", 1), names := {})
+    exec(code_in("CONTRIBUTING.md", 2), names)
+    assert names["squared_norm"]([[3, 4]]).tolist() == [25]
+    assert names["gram"]([[3, 4]], [[1, 1], [0, 2]]).tolist() == [[7, 8]]
+    x = torch.tensor([[3.0, 4.0]], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(names["squared_norm"], x) and torch.autograd.gradcheck(names["gram"], (x, x * 2))

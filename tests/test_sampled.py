@@ -104,7 +104,7 @@ def test_training_recovers_a_known_distribution(name):
 @given(st.lists(st.sampled_from([0, 0, 1, 1, 2, 7, 1e-9, 1e6]), min_size=1, max_size=40).filter(any))
 def test_the_alias_table_holds_each_probability(counts):
     noise = smx.NoiseDistribution(counts, 1)
-    (own, aliases), size = noise._buckets.T, len(counts)
+    own, aliases, size = noise._chances, noise._aliases, len(counts)
     assert_allclose(noise.probs, np.divide(counts, sum(counts)), 1e-13)
     assert_allclose((own + np.bincount(aliases.astype(int), 1 - own, size)) / size, noise.probs, 1e-12)
 

@@ -160,6 +160,7 @@ def test_the_log_probability_has_the_gradient_of_the_token_that_was_drawn():
 def test_each_row_can_have_its_own_seed(smx):
     x = np.zeros((4, 2, 1000), np.float32)
     assert len(set(smx.sample(x[:, 0], rng=(7, 7, 7, 7)))) == 1
+    assert len(set(smx.sample(x[:, 0], rng=np.full(4, 7)))) == 1
     seeds = 1, (2, 3), 4, 1
     rows = [softmaxx.sample(x[0], num_samples=3, rng=each) for each in seeds]
     assert_array_equal(smx.sample(x, num_samples=3, rng=seeds), rows)

@@ -115,6 +115,13 @@ def test_two_heads_train_under_fsdp(run_python, tmp_path):
         for name, inputs in ("CrossEntropyLoss", (logits, labels)), ("Tanh", (logits,)):
             ours, theirs = (getattr(library, name)()(*inputs).full_tensor() for library in (nn, torch.nn))
             torch.testing.assert_close(ours, theirs)
+        for function in (
+            lambda x, y: smx.softmax(x, check_finite=True),
+            lambda x, y: smx.cross_entropy(x, y),
+            lambda x, y: smx.sample(x, top_p=0.9, rng=0),
+        ):
+            torch.testing.assert_close(function(logits, labels).full_tensor(), function(hidden.detach(), target))
+        assert smx.is_distribution(smx.softmax(logits))
         torch.distributed.destroy_process_group()
         print("trained")
     """,

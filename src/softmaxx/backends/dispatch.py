@@ -3,7 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from numpy import ndarray
 
@@ -81,5 +81,8 @@ def unlabelled(name: str, x: object) -> Any:
 
 def untraced(function: Function) -> Function:
     """The function, in a form that torch.compile leaves out of its graph."""
-    torch = sys.modules.get("torch")
-    return cast(Function, torch.compiler.disable(function)) if torch and torch.compiler.is_compiling() else function
+    if "torch" not in sys.modules:
+        return function
+    from softmaxx.backends.torch import modes
+
+    return modes.untraced(function)

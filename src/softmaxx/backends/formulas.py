@@ -118,7 +118,8 @@ def _prepared(
     backend: Backend[Any], call: Call, operands: dict[str, Operand], aligned: Sequence[Shape], geometry: Geometry
 ) -> tuple[Array, dict[str, Any]]:
     """x and the other operands, as `Rows` promises them."""
-    temperature, arrays = operands.get("temperature", math.nan), {}
+    arrays: dict[str, Any] = {}
+    temperature = operands.get("temperature", math.nan)
     dtype = "float64" if type(temperature) is float and is_extreme(temperature) else geometry.compute_dtype
     for (name, value), shape in zip(operands.items(), aligned, strict=True):
         role = call.op.role(name)

@@ -25,11 +25,13 @@ def apply(backend: Backend[Any], op: Op, x: Array, segment_ids: object) -> Array
     ids = backend.as_matrix_operand("segment_ids", ids, x) if is_ours else ids
     check_ids(tuple(ids.shape), backend.dtype_of(ids) if is_ours else dtype_name(ids.dtype), tuple(x.shape))
     is_per_id, known = op.results[0].shape == "rows", backend.peek(ids) if is_ours else ids
+    order: Array | None
     if known is None:
         order, bounds = _sort_deferred(backend, backend.cast(ids, "int64"), is_per_id)
     else:
-        on_host = _sort_on_host(as_array("segment_ids", known), is_per_id, width)
-        order, bounds = (each if each is None else backend.as_matrix_operand("ids", each, x) for each in on_host)
+        host_order, host_bounds = _sort_on_host(as_array("segment_ids", known), is_per_id, width)
+        order = None if host_order is None else backend.as_matrix_operand("order", host_order, x)
+        bounds = backend.as_matrix_operand("bounds", host_bounds, x)
     table = (x if order is None else backend.take_rows(x, order)).reshape(x.shape[0], width)
     result = backend.apply(op, table, {"bounds": bounds}, 0, keepdims=True)
     result = result.reshape(result.shape[0], *x.shape[1:])
@@ -71,7 +73,7 @@ def _sort_on_host(ids: np.ndarray, is_per_id: bool, width: int) -> tuple[np.ndar
         raise ValueError(
             f"segment_ids reaches {count - 1}, and the result has an entry for every id up to that; {advice}"
         )
-    return order, bounds.repeat(np.diff(unique.astype(np.int64), prepend=-1, append=count))
+    return order, bounds.repeat(np.diff(np.concatenate([[-1], unique.astype(np.int64), [count]])))
 
 
 def _runs(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

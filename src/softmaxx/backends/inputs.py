@@ -81,7 +81,9 @@ def unmask(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Plain arrays, and under "mask" the union of any masks."""
     plain = {name: np.asarray(array) for name, array in arrays.items()}
     masks = {
-        name: array.mask for name, array in arrays.items() if type(array) is not np.ndarray and np.ma.is_masked(array)
+        name: np.ma.getmask(array)
+        for name, array in arrays.items()
+        if type(array) is not np.ndarray and np.ma.is_masked(array)
     }
     try:
         return plain | {"mask": np.asarray(functools.reduce(np.logical_or, masks.values()))} if masks else plain
@@ -96,7 +98,7 @@ def seeds_by_row(rng: Any) -> list[Any] | None:
         return list(rng)
     if not getattr(rng, "ndim", 0):
         return None
-    if not isinstance(rng, getattr(sys.modules.get("jax"), "Array", ())):
+    if not (jax := sys.modules.get("jax")) or not isinstance(rng, jax.Array):
         return rng.tolist()
     return None if rng.ndim == 1 and rng.dtype == np.uint32 else list(rng)  # JAX's older keys are rows of words
 

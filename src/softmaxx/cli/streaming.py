@@ -59,7 +59,7 @@ class _Stored:
 
     def write(self, block: Block, values: ndarray) -> None:
         for stretch in self._stretches(block, np.ascontiguousarray(values)):
-            self.file.write(stretch)
+            self.file.write(stretch.data)
 
 
 def _cuts(size: int, most: int) -> list[range]:
@@ -92,6 +92,7 @@ def _results(op: Op, source: _Stored, blocks: list[Block], options: dict[str, An
 
     for _, own in summaries():
         whole = own if whole is None else chunked.merge(np.concatenate([whole, own], 1), (1,), True)
+    assert whole is not None
     for values, own in summaries():
         yield run(chunked.write, values, chunk_weight=chunked.chunk_weight(own, whole))
 

@@ -13,6 +13,7 @@ from softmaxx.core.dtypes import numpy_dtype
 _SHORT = [(rows, length) for length in (17, 18, 20, 24, 32) for rows in (100, 100_000)]
 _LONG = [(1000,), (8, 1000), (2000, 1000), (10_000, 1000), (1, 300_000), (5, 300_000), (200, 100_000), (60, 300_000)]
 _OUTER = [(100, 10, 100), (100, 10, 5000), (2, 3000, 3000)]
+_LISTS = [(rows, length) for length in (1, 2, 4, 8, 200) for rows in (1, 3)]  # of Python floats or integers
 
 
 def _labels(x: np.ndarray, axis: int) -> np.ndarray:
@@ -29,5 +30,6 @@ CALLS: dict[str, Callable[[np.ndarray, int], object]] = {
 
 
 def warm_up(functions: Sequence[str], dtypes: Sequence[str]) -> None:
-    for name, dtype, shape in tqdm([*itertools.product(functions, dtypes, _SHORT + _LONG + _OUTER)], disable=None):
+    arrays = [*itertools.product(dtypes, _SHORT + _LONG + _OUTER), *itertools.product(("float64", "int64"), _LISTS)]
+    for name, (dtype, shape) in tqdm([*itertools.product(functions, arrays)], disable=None):
         CALLS[name](np.zeros(shape, numpy_dtype(dtype)), 1 if len(shape) == 3 else -1)

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal
 
-Reduction = Literal["none", "sum", "mean"]
+from softmaxx.core.types import Reduction
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 TOP_P_SLACK = 1 - 2.0**-50  # 0.07 * 100 is just over 7, yet 7 of 100 equal entries reach 0.07

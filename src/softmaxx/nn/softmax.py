@@ -76,4 +76,4 @@ class DistillationLoss(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"temperature={self.temperature}, reduction={self.reduction!r}"
+        return f"temperature={self.temperature!s}, reduction={self.reduction!r}"

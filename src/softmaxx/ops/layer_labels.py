@@ -26,8 +26,8 @@ class LayerLabels(NamedTuple):
         vectors, matrix, *_ = (labels_of(*each) for each in inputs.items())
         if vectors is None and matrix is None:
             return None
-        has_names = vectors and matrix and vectors.names and matrix.names
-        return LayerLabels(inputs, vectors, matrix, int(bool(has_names and matrix.names[0] == vectors.names[-1])))
+        own, other = vectors and vectors.names, matrix and matrix.names
+        return LayerLabels(inputs, vectors, matrix, int(bool(own and other and other[0] == own[-1])))
 
     def unwrapped(self) -> tuple[Any, Any]:
         """The vectors, and the matrix with its columns in their order."""
@@ -53,7 +53,8 @@ class LayerLabels(NamedTuple):
         batch = self.vectors.values.shape[:-1]
         if is_by_class and self.matrix is not None:
             blank = np.broadcast_to(0, (*batch, self.matrix.values.shape[self.class_axis]))
-            return labels_of(name, self.on_rows(blank, True)).align(name, value, range(blank.ndim), [len(batch)])
+            result: Any = labels_of(name, self.on_rows(blank, True))
+            return result.align(name, value, range(blank.ndim), [len(batch)])
         return self.vectors.align(name, value, [*range(len(batch)), *[None] * (np.ndim(value) - len(batch))])
 
     def on_rows(self, result: Any, is_by_class: bool) -> Any:

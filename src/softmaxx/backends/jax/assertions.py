@@ -32,7 +32,7 @@ def _lower(target: private.Target, is_valid: Array, values: Array, *, message: s
         return [is_valid]
 
     def report() -> Array:
-        def check(*arrays: Array) -> np.ndarray:
+        def check(*arrays: Array) -> np.bool_:
             return np.all(np.asarray(_check(*arrays, message=message)))
 
         return jax.pure_callback(check, jax.ShapeDtypeStruct((), bool), is_valid, values, vmap_method="sequential")

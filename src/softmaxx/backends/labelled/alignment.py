@@ -82,7 +82,7 @@ class Labelled(abc.ABC):
             return [axes.index(named)]
         theirs = {place: self.indexes[axis] for place, axis in enumerate(axes) if axis is not None}
         covered = [place for place, each in theirs.items() if _covers(index, each)]
-        fitting = [place for place in covered if np.size(theirs[place]) == np.size(index)] or covered
+        fitting = [place for place in covered if own.values.shape[0] == self.values.shape[axes[place]]] or covered
         if len(fitting) > 1:
             choices = " or ".join(f"{name}.rename_axis({each!r})" for each in self.names or ("index", "columns"))
             advice = f"choose with {choices}" if own.names is None else "give it and that axis one name"

@@ -60,7 +60,9 @@ def _numbers(name: str, table: Table) -> np.ndarray:
                     )
                 raise TypeError(f"column {label!r} of {name} has dtype {dtype}, not numbers; {advice}")
     types = _types(table)
-    common = functools.reduce(np.promote_types, [_number_type(each) or np.dtype(float) for each in types] or [float])
+    common = functools.reduce(
+        np.promote_types, [_number_type(each) or np.dtype(float) for each in types] or [np.dtype(float)]
+    )
     if all(isinstance(each, np.dtype) for each in types) or not np.any(table.isna()):
         return table.to_numpy(common)
     if name in ("where", "target", "labels", "segment_ids") and common.kind != "f":

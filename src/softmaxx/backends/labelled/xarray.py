@@ -17,7 +17,7 @@ class _DataArray(Labelled):
         """Attributes, such as units, describe the input, so they are not kept."""
         dims = self.whole.dims
         kept = [dims[axis] for axis in axes if axis is not None]
-        # Our only use of xarray's private interface. Its own reductions call this, at a tenth of the constructor's cost.
+        # Our only use of xarray's private interface. It takes a tenth of the constructor's time.
         if len(kept) == len(axes) and hasattr(type(self.whole), "_replace_maybe_drop_dims"):
             return self.whole._replace_maybe_drop_dims(xr.Variable(kept, values))
         known = self.whole.coords.variables

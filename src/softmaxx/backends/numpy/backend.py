@@ -101,7 +101,9 @@ class NumpyBackend(Backend[Any]):
             if run is not None and not clobbers(out, arrays.values()):
                 return run(*arrays.values(), out)
         if op.kernel is None:
-            values = [operands[name] if type(operands.get(name)) is float else each for name, each in arrays.items()]
+            values: list[Any] = [
+                operands[name] if type(operands.get(name)) is float else each for name, each in arrays.items()
+            ]
             results = _unpacked(formulas.evaluate(self, call, values, op.eager))
         else:
             results = self.apply(op, arrays.pop("x"), arrays, axis, dtype, None, keepdims, options)

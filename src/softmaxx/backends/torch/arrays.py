@@ -93,7 +93,7 @@ class TensorArrays(Backend[Tensor]):
     def as_matrix_operand(self, name: str, value: object, like: Tensor) -> Tensor:
         is_matrix = type(value) is np.ndarray and value.ndim == 2 and not is_dynamo_compiling()
         if is_matrix and value.flags.carray and value.dtype in _SHARED_TYPES:  # type: ignore[attr-defined]
-            return _moved(torch.from_numpy(value), like)  # type: ignore[arg-type]
+            return _moved(torch.from_numpy(value), like)
         tensor = self.asarray_like(name, value, like)
         tensor = tensor if isinstance(tensor, Tensor) else _moved(torch.tensor(tensor, dtype=torch.float64), like)
         check_real(name, dtype_name(tensor.dtype))
@@ -117,7 +117,7 @@ class TensorArrays(Backend[Tensor]):
         if torch.compiler.is_compiling() or private.is_jit_tracing() or array.is_meta:
             return None
         whole = array.full_tensor() if hasattr(array, "full_tensor") else array
-        whole = whole.detach().cpu().to_dense().resolve_neg()
+        whole = (whole if whole.layout is torch.strided else whole.to_dense()).detach().cpu().resolve_neg()
         plain = whole if private.has_own_operators(type(whole)) else whole.as_subclass(Tensor)
         return as_numpy(plain) if address_of(plain) else None
 

@@ -32,7 +32,7 @@ def thread_config() -> threads.ThreadConfig:
 
 
 def prepare(call: Call, values: Sequence[Any]) -> Launch | None:
-    """None unless each value is a float or a plain CPU tensor, and any last one called "out" can be written as it is."""
+    """None unless each value is a float or a plain CPU tensor, and any "out" can be written as it is."""
     key: list[Any] = [call, get_num_threads(), threads.chosen_count, get_default_dtype()]
     addresses: list[int | float] = []
     for value in values:

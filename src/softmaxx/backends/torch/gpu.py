@@ -14,7 +14,7 @@ from torch import Tensor
 
 from softmaxx.backends import plans
 from softmaxx.backends.torch import private
-from softmaxx.backends.torch.cpu import Entry, Launch
+from softmaxx.backends.torch.cpu import Entry, Key, Launch
 from softmaxx.backends.torch.memory import FLOAT, address_of, allocation_of, dtype_name, layout_of
 from softmaxx.core import layouts
 from softmaxx.core.op import OPS, Call
@@ -53,7 +53,7 @@ def prepare(call: Call, values: Sequence[Any]) -> Launch | None:
     if not all(type(value) is float or address_of(value) for value in values):
         return None
     described = (FLOAT if type(value) is float else (value.shape, value.stride(), value.dtype) for value in values)
-    key = call, device, torch.get_default_dtype(), *described
+    key: Key = call, device, torch.get_default_dtype(), *described
     return functools.partial(_launch, call, values, *(plans.PLANS.get(key) or plans.remember(key, _plan(*key))))
 
 

@@ -1,6 +1,7 @@
 """Every private interface of PyTorch that we use. Each has a fallback, which is slower but gives the same results."""
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -45,6 +46,10 @@ empty_on_cpu: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor] = _f
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
 )
 _TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules or torch.compiler.is_compiling()
 
 
 def is_in_forward_mode() -> bool:

@@ -33,7 +33,14 @@ class Array:
         return dtypes.storage(self.operand.dtype)
 
     def address_of(self, *index: Int) -> Value:
-        return self.address + sum(each * stride for each, stride in zip(index, self.strides, strict=False))
+        address = self.address  # from the left, so that a loop over the last index can hoist the rest
+        for each, stride in zip(index, self.strides, strict=False):
+            address += each * stride
+        return address
+
+    def row(self, index: Int) -> Array:
+        """The view at an index of the first axis. Take it before a hot loop: LLVM may not hoist the product."""
+        return Array(self.operand, self.lanes, self.address_of(index), self.shape[1:], self.strides[1:])
 
     def __getitem__(self, index: tuple[Int, ...] | Int) -> Value:
         address = self.address_of(*index) if isinstance(index, tuple) else self.address_of(index)

@@ -8,7 +8,7 @@ from typing import Any, Literal, SupportsIndex, TypedDict, Unpack, overload
 import numpy as np
 
 from softmaxx.backends.base import Backend
-from softmaxx.backends.dispatch import backend_of, labels_of
+from softmaxx.backends.dispatch import backend_of, labels_of, peek
 from softmaxx.backends.formulas import Rows
 from softmaxx.backends.inputs import seeds_by_row
 from softmaxx.backends.vjp import Backward
@@ -96,7 +96,7 @@ def filter_logits(
     x = checks.vocabulary(logits)
     backend, operands = backend_of(x), filters.operands_of(x, where, (temperature, top_k, top_p, min_p, min_keep))
     result, fault = backend.apply(_FILTER, x, operands, axis=-1)
-    if (is_faulty := backend.peek(fault)) is None and backend.is_deferred(result):
+    if (is_faulty := peek(fault)) is None and backend.is_deferred(result):
         result = checks.checked(result, lambda each: each == each, NOTHING_TO_DRAW)
     elif is_faulty:
         raise filters.fault(x, where, np.isnan(checks.host_array("logits", result)[..., 0]))
@@ -172,7 +172,7 @@ def sample(
     backend, operands = backend_of(x), filters.operands_of(x, where, (temperature, top_k, top_p, min_p, min_keep))
     operands["uniforms"], operands["draws"] = _uniforms(backend, x, (*x.shape[:-1], draws), rng), float(draws)
     *results, fault = backend.apply(_SAMPLE_WITH_LOGS if return_log_prob else _SAMPLE, x, operands, -1)
-    if (is_faulty := backend.peek(fault)) is None:
+    if (is_faulty := peek(fault)) is None:
         results = _checked_draws(*results)
     elif is_faulty:
         raise filters.fault(x, where, checks.host_array("ids", results[0])[..., 0] < 0)

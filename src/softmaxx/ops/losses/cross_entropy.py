@@ -128,7 +128,7 @@ def target_operands(target: Array, has_labels: bool, ignore_index: object, label
 
 def explain_nan(result: Array, logits: Array, operands: Operands, axis: int) -> None:
     """A bad label makes its row NaN, so labels need a look only then, or if the result cannot be seen."""
-    known = backend_of(logits).peek(result)
+    known = result if type(logits) is np.ndarray else peek(result)
     if isinstance(known, np.ndarray):
         known = sum(known.ravel().tolist()) if known.size < 32 else known.min()  # NumPy is slow to start
     if known is None or math.isnan(known):

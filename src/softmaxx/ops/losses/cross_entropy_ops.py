@@ -133,8 +133,8 @@ def _ops(has_labels: bool) -> dict[Reduction, LossOps]:
         of_weight, of_target = (functools.partial(each, reduction == "mean") for each in (_weight_terms, _target_grad))
         by_weight = Op(f"{name}_{reduction}_by_weight", roles, (OUT._replace(dtype="loss"),), formula=of_weight)
         by_target = Op(f"{name}_{reduction}_by_target", roles, formula=of_target)
-        vjps = {"temperature": temperature_vjp, "weight": functools.partial(_weight_vjp, by_weight)}
-        return vjps if has_labels else vjps | {"target": scaled_vjp(by_target)}
+        vjps: Vjps = {"temperature": temperature_vjp, "weight": functools.partial(_weight_vjp, by_weight)}
+        return vjps if has_labels else {**vjps, "target": scaled_vjp(by_target)}
 
     return loss_ops(
         name,

@@ -113,11 +113,14 @@ def loss_ops(
             row_weights if reduction == "mean" else None,
             f"{name}_{reduction}",
         )
-        formula = (_total_formula, ops["none"], weights) if is_total else (_row_formula, terms_of)
-        shared = dict(kernel=kernel_for(reduction), x_name=x_name, mixes_rows=is_total, is_composite=is_total)
+        formula = functools.partial(_row_formula, terms_of)
+        formula = functools.partial(_total_formula, ops["none"], weights) if is_total else formula
+        shared: dict[str, Any] = dict(
+            kernel=kernel_for(reduction), x_name=x_name, mixes_rows=is_total, is_composite=is_total
+        )
 
         def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:
-            return Op(prefix + suffix, roles, results, formula=functools.partial(*formula, results), **shared | fields)
+            return Op(prefix + suffix, roles, results, formula=functools.partial(formula, results), **shared | fields)
 
         value = (_TOTAL, _SCRATCH) if is_total else (LOSSES,)
         grad, both = op("_grad", (OUT, _SCRATCH)), op("_and_grad", (OUT, *value))

@@ -119,7 +119,7 @@ class HierarchicalSoftmax(TreeLayer):
         is_bfloat16 = weight.dtype.name == "bfloat16"  # NumPy's files have no such type
         stored = {"bfloat16_weight": weight.astype("bfloat16").view(np.uint16)} if is_bfloat16 else {"weight": weight}
         with written_whole(path) as file:
-            np.savez(file, version=FORMAT_VERSION, children=self._tree.children, **stored)  # type: ignore[arg-type]
+            np.savez(file, version=FORMAT_VERSION, children=self._tree.children, **stored)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

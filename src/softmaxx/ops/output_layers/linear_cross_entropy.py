@@ -58,7 +58,7 @@ class _Tiles:
 
     def apply(self, op: Op, logits: Array, tile: Any, out: Array | None = None) -> Any:
         own = {
-            name: each[tile] if name in _BY_ROW and getattr(each, "ndim", 0) else each
+            name: each[tile] if name in _BY_ROW and getattr(each, "ndim", 0) > 0 else each
             for name, each in self.operands.items()
         }
         return self.backend.apply(op, logits, own, axis=-1, out=out)

@@ -12,7 +12,7 @@ from softmaxx.backends.dispatch import NUMPY, untraced
 from softmaxx.backends.formulas import Context
 from softmaxx.core import kernels
 from softmaxx.core.op import Op, Result
-from softmaxx.core.types import Array, ArrayLike, Rng
+from softmaxx.core.types import Array, ArrayLike, Rng, Shape, Shaped
 from softmaxx.ops import checks
 from softmaxx.ops.output_layers.counts import checked_counts
 from softmaxx.ops.softmax.softmax import log_softmax
@@ -85,9 +85,12 @@ class NoiseDistribution:
         sizes = tuple(checks.integer("shape", each) for each in (shape if isinstance(shape, tuple | list) else [shape]))
         if min(sizes, default=0) < 0:
             raise ValueError(f"shape is {shape}; pass sizes that are 0 or more")
-        return untraced(lambda: self.draw(NUMPY, 1, np.empty((math.prod(sizes), 0)), rng).reshape(sizes))()
+        return untraced(NoiseDistribution._sample)(self, sizes, rng)
 
-    def draw(self, backend: Backend[Any], count: int, rows: Array, rng: Rng) -> Any:
+    def _sample(self, shape: Shape, rng: Rng) -> ndarray:
+        return self.draw(NUMPY, 1, np.empty((math.prod(shape), 0)), rng).reshape(shape)
+
+    def draw(self, backend: Backend[Any], count: int, rows: Shaped, rng: Rng) -> Any:
         """[count, len(rows)] draws, on the device of `rows`."""
         tables = {"chances": backend.constant(self._chances, rows), "aliases": backend.constant(self._aliases, rows)}
         seed = backend.uniforms((), rng, rows)

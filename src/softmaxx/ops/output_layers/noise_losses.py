@@ -97,7 +97,8 @@ def sampled_softmax_loss(
     Returns:
         The loss, as `cross_entropy` does.
 
-    >>> print(smx.sampled_softmax_loss([[1.0]], [[0.0], [0.0]], [0], smx.NoiseDistribution([1, 1]), [1]).round(3))
+    >>> noise = smx.NoiseDistribution([1, 1])
+    >>> print(smx.sampled_softmax_loss([[1.0]], [[0.0], [0.0]], [0], noise, [1]).round(3))
     0.693
     """
     layer = Layer.of(hidden=hidden, linear_weight=linear_weight, linear_bias=linear_bias)
@@ -117,7 +118,8 @@ def sampled_softmax_loss_and_grad(
 ) -> tuple[ArrayT, LayerGradients]:
     """`sampled_softmax_loss` and its gradients, for NumPy. Those of the weight and the bias are SparseRows.
 
-    >>> _, gradients = smx.sampled_softmax_loss_and_grad([[1.0]], [[0.0], [0.0]], [0], smx.NoiseDistribution([1, 1]), [1])
+    >>> noise = smx.NoiseDistribution([1, 1])
+    >>> _, gradients = smx.sampled_softmax_loss_and_grad([[1.0]], [[0.0], [0.0]], [0], noise, [1])
     >>> gradients.weight.to_dense()[:, 0].round(2)
     array([-0.5,  0.5])
     """
@@ -142,7 +144,8 @@ def nce_loss(
     At its minimum, each score is the class's log-probability. A negative that equals the target stays.
     The arguments are those of `sampled_softmax_loss`.
 
-    >>> print(smx.nce_loss([[1.0]], [[0.0], [0.0]], [0], smx.NoiseDistribution([1, 1]), [1]).round(3))
+    >>> noise = smx.NoiseDistribution([1, 1])
+    >>> print(smx.nce_loss([[1.0]], [[0.0], [0.0]], [0], noise, [1]).round(3))
     1.504
     """
     layer = Layer.of(hidden=hidden, linear_weight=linear_weight, linear_bias=linear_bias)
@@ -162,7 +165,8 @@ def nce_loss_and_grad(
 ) -> tuple[ArrayT, LayerGradients]:
     """`nce_loss` and its gradients, for NumPy. Those of the weight and the bias are SparseRows.
 
-    >>> _, gradients = smx.nce_loss_and_grad([[1.0]], [[0.0], [0.0]], [0], smx.NoiseDistribution([1, 1]), [1])
+    >>> noise = smx.NoiseDistribution([1, 1])
+    >>> _, gradients = smx.nce_loss_and_grad([[1.0]], [[0.0], [0.0]], [0], noise, [1])
     >>> gradients.weight.to_dense()[:, 0].round(2)
     array([-0.33,  0.67])
     """
@@ -186,7 +190,8 @@ def negative_sampling_loss(
 
     It learns vectors, not probabilities. The arguments are those of `sampled_softmax_loss`.
 
-    >>> print(smx.negative_sampling_loss([[1.0]], [[0.0], [0.0]], [0], smx.NoiseDistribution([1, 1]), [1]).round(3))
+    >>> noise = smx.NoiseDistribution([1, 1])
+    >>> print(smx.negative_sampling_loss([[1.0]], [[0.0], [0.0]], [0], noise, [1]).round(3))
     1.386
     """
     layer = Layer.of(hidden=hidden, linear_weight=linear_weight, linear_bias=linear_bias)
@@ -208,7 +213,8 @@ def negative_sampling_loss_and_grad(
 ) -> tuple[ArrayT, LayerGradients]:
     """`negative_sampling_loss` and its gradients, for NumPy. Those of the weight and the bias are SparseRows.
 
-    >>> _, gradients = smx.negative_sampling_loss_and_grad([[1.0]], [[0.0], [0.0]], [0], smx.NoiseDistribution([1, 1]), [1])
+    >>> noise = smx.NoiseDistribution([1, 1])
+    >>> _, gradients = smx.negative_sampling_loss_and_grad([[1.0]], [[0.0], [0.0]], [0], noise, [1])
     >>> gradients.weight.to_dense()[:, 0].round(2)
     array([-0.5,  0.5])
     """

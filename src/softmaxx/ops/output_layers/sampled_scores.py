@@ -98,7 +98,7 @@ def _scores(layer: Layer, vectors: Array, found: Candidates, is_sparse: bool) ->
     count, dtype = vectors.shape[0], backend.dtype_of(vectors)
     ids = xp.clip(xp.concatenate([found.ids[0], found.shared]), 0, None)
     rows = backend.cast(backend.take_rows(layer.matrix, ids, is_sparse), dtype)
-    own, shared = (rows[:count] * vectors).sum(-1), backend.cast(rows[count:] @ vectors.T, dtype)
+    own, shared = (rows[:count] * vectors).sum(-1), backend.cast(vectors @ rows[count:].T, dtype).T
     if layer.bias is not None:
         biases = backend.cast(backend.take_rows(layer.bias, ids, is_sparse), dtype)
         own, shared = own + biases[:count], shared + biases[count:, None]

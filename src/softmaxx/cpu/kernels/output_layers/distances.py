@@ -38,10 +38,11 @@ def _tile(task: Task, panels: Value, points: list[Value], first_center: Value) -
     """A few points against one panel, with the sums in registers."""
     x, out, width = task["x"], task["out"], _PANEL_VECTORS * task.lanes
     totals = [Variable(constant(0, task.dtype, width)) for _ in points]
+    rows = [x.row(point) for point in points]
     for column in for_range(0, x.shape[1]):
         centers = load(_panel_column(task, panels, first_center, column), task.dtype, width)
-        for point, total in zip(points, totals, strict=True):
-            difference = centers - x[point, column].to(task.dtype)
+        for row, total in zip(rows, totals, strict=True):
+            difference = centers - row[column].to(task.dtype)
             total.value = fma(difference, difference, total.value)
     for i in range(_PANEL_VECTORS):
         center = first_center + i * task.lanes

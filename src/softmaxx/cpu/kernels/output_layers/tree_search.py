@@ -76,8 +76,10 @@ class Heap:
 
     def _sift_up(self, hole: Variable[Value], node: Node) -> None:
         with loop() as break_if:
-            break_if((hole.value <= 1) | ~node.precedes(self[hole.value >> 1]))
-            self[hole.value] = self[hole.value >> 1]
+            break_if(hole.value <= 1)
+            parent = self[hole.value >> 1]
+            break_if(~node.precedes(parent))
+            self[hole.value] = parent
             hole.value >>= 1
         self[hole.value] = node
 
