@@ -1,5 +1,7 @@
 """Every op reaches its kernels under compilation, and no private interface of a framework is needed."""
 
+import inspect
+
 import jax
 import numpy as np
 import pandas as pd
@@ -100,23 +102,22 @@ def test_without_the_private_interfaces_of_pytorch_and_jax(run_python):
     assert printed.split() == ["None", "False", "True", "True"]
 
 
-def test_without_the_private_interfaces_of_pandas_and_xarray(monkeypatch):
-    class Frame(pd.DataFrame):
-        """Hides the block manager from us, but not from pandas."""
+def hiding(kind, private):
+    """A subclass that hides an attribute from us, but not from its own library."""
 
-        def __getattribute__(self, name):
-            import inspect
-
-            if name == "_mgr" and "softmaxx" in inspect.currentframe().f_back.f_globals["__name__"]:
-                raise AttributeError(name)
-            return super().__getattribute__(name)
-
-        def __getattr__(self, name):
+    def find(self, name):
+        if name == private and inspect.currentframe().f_back.f_globals["__name__"].startswith("softmaxx"):
             raise AttributeError(name)
+        return kind.__getattribute__(self, name)
 
-    expected = smx.logsumexp(MATRIX, 1)
-    assert_allclose(smx.logsumexp(Frame(MATRIX), 1), expected)
-    array = xr.DataArray(MATRIX, {"row": np.arange(7) * 2, "class": [*"abcd"]}, name="logits")
-    usual = smx.logsumexp(array, "class")
-    monkeypatch.delattr(xr.DataArray, "_replace_maybe_drop_dims")
-    xr.testing.assert_identical(smx.logsumexp(array, "class"), usual)
+    def refuse(self, name):
+        raise AttributeError(name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": find, "__getattr__": refuse, "__slots__": ()})
+
+
+def test_without_the_private_interfaces_of_pandas_and_xarray():
+    assert_allclose(smx.logsumexp(hiding(pd.DataFrame, "_mgr")(MATRIX), 1), smx.logsumexp(MATRIX, 1))
+    parts = MATRIX, {"row": np.arange(7) * 2, "class": [*"abcd"]}
+    hidden = hiding(xr.DataArray, "_replace_maybe_drop_dims")(*parts)
+    xr.testing.assert_identical(smx.logsumexp(hidden, "class"), smx.logsumexp(xr.DataArray(*parts), "class"))

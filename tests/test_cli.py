@@ -245,7 +245,8 @@ def test_after_a_warmup_nothing_compiles(run_python, tmp_path):
         import sys, numpy as np, softmaxx as smx
         for shape in (32, 10), (77,), (3, 50257), (300, 5000), (40, 3):
             smx.logsumexp(np.ones(shape, "f4"), -1)
-        smx.softmax([1, 2, 3]), smx.softmax([0.5] * 7), smx.softmax([[1.0, 2.0]] * 9), smx.softmax([0.5] * 500)
+        for numbers in [1, 2, 3], [0.5] * 7, [[1.0, 2.0]] * 9, [0.5] * 500:
+            smx.logsumexp(numbers, -1)
         print("softmaxx.cpu.compiler.ir" in sys.modules)
     """
     assert run_python(script, **cache) == "False"

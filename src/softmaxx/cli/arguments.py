@@ -100,7 +100,7 @@ def _in_memory(logits: np.ndarray | list[list[float]], options: argparse.Namespa
             with written_whole(options.output) as file:
                 np.save(file, result)
             return
-        rows = result.reshape(-1, result.shape[-1]) if result.size else []
+        rows = list(result.reshape(-1, result.shape[-1])) if result.size else []
     for row in rows:
         print(" ".join(f"{value:.8g}" for value in row.tolist()))
 

@@ -18,7 +18,7 @@ class _DataArray(Labelled):
         dims = self.whole.dims
         kept = [dims[axis] for axis in axes if axis is not None]
         # Our only use of xarray's private interface. It takes a tenth of the constructor's time.
-        if len(kept) == len(axes) and hasattr(type(self.whole), "_replace_maybe_drop_dims"):
+        if len(kept) == len(axes) and hasattr(self.whole, "_replace_maybe_drop_dims"):
             return self.whole._replace_maybe_drop_dims(xr.Variable(kept, values))
         known = self.whole.coords.variables
         coords = self.whole.drop_vars([name for name, each in known.items() if not set(each.dims) <= set(kept)]).coords
