@@ -247,6 +247,7 @@ def test_after_a_warmup_nothing_compiles(run_python, tmp_path):
             smx.logsumexp(np.ones(shape, "f4"), -1)
         for numbers in [1, 2, 3], [0.5] * 7, [[1.0, 2.0]] * 9, [0.5] * 500:
             smx.logsumexp(numbers, -1)
-        print("softmaxx.cpu.compiler.ir" in sys.modules)
+        from softmaxx.cpu.compiler import ir
+        print(hasattr(ir.emit, "isa"))  # set by the first compilation
     """
     assert run_python(script, **cache) == "False"

@@ -124,4 +124,6 @@ def test_the_examples_in_contributing_work():
     assert names["squared_norm"]([[3, 4]]).tolist() == [25]
     assert names["gram"]([[3, 4]], [[1, 1], [0, 2]]).tolist() == [[7, 8]]
     x = torch.tensor([[3.0, 4.0]], dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(names["squared_norm"], x) and torch.autograd.gradcheck(names["gram"], (x, torch.ones_like(x, requires_grad=True)))
+    assert torch.autograd.gradcheck(names["squared_norm"], x) and torch.autograd.gradcheck(
+        names["gram"], (x, torch.ones_like(x, requires_grad=True))
+    )

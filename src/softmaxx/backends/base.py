@@ -28,6 +28,7 @@ class Backend(abc.ABC, Generic[T]):
     """`name` is always an argument's name, for error messages, and `like` an array that gives the device."""
 
     xp: ModuleType = np  # use only what NumPy, PyTorch and JAX spell alike; the rest has methods here
+    has_labels = False
     has_sparse_gradients = False
 
     # Running ops
@@ -76,8 +77,11 @@ class Backend(abc.ABC, Generic[T]):
     def promote_for_matmul(self, x: T, *others: T | None) -> tuple[list[Any], str]:
         """The arrays in the type that their product runs in, and the type of the result, which follows x."""
         result = own if (own := self.dtype_of(x)) in FLOATS else self.default_float()
-        floats = {result, *(self.dtype_of(each) for each in others if each is not None)}.intersection(FLOATS)
-        compute, result = self._matmul_types(result if len(floats) == 1 else compute_type(*floats), result, x)
+        types = [self.dtype_of(each) for each in others if each is not None and each.dtype != x.dtype]
+        floats = [each for each in types if each in FLOATS and each != result]
+        compute, result = self._matmul_types(compute_type(result, *floats) if floats else result, result, x)
+        if compute == own and not types:
+            return [x, *others], result
         return [each if each is None else self.cast(each, compute) for each in (x, *others)], result
 
     def _matmul_types(self, compute: str, result: str, like: T) -> tuple[str, str]:
@@ -98,6 +102,10 @@ class Backend(abc.ABC, Generic[T]):
         raise TypeError(
             f"{name} is a lazy array, which functions of a matrix do not take; call this through map_blocks"
         )
+
+    def from_host(self, array: np.ndarray, like: T) -> T:
+        """The same for an array that we have just made, and so need not check or copy."""
+        return self.as_matrix_operand("an array", array, like)
 
     def constant(self, table: np.ndarray, like: T) -> T:
         """A table that never changes, so that it is copied to a device only once."""

@@ -1,7 +1,7 @@
 """Runs an op's formula on any backend, and holds what a formula may use."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from softmaxx.backends.base import Backend
@@ -83,18 +83,17 @@ def geometry_of(backend: Backend[Any], call: Call, values: Sequence[Operand]) ->
     return shapes.infer(call, specs_of(backend, call, values), backend.default_float())
 
 
-def evaluate(
-    backend: Backend[Any],
-    call: Call,
-    values: Sequence[Operand],
-    function: Callable[..., Sequence[Array]] | None = None,
-    **indices: Array,
-) -> tuple[Any, ...]:
-    """The results of the op's formula, or of a `function` like it.
+def run_eager(backend: Backend[Any], call: Call, values: Sequence[Operand]) -> tuple[Any, ...]:
+    assert call.op.eager is not None
+    return tuple(call.op.eager(Context(backend, call.options), **dict(zip(call.names, values, strict=True))))
+
+
+def evaluate(backend: Backend[Any], call: Call, values: Sequence[Operand], **indices: Array) -> tuple[Any, ...]:
+    """The results of the op's formula.
 
     A formula that is being differentiated gets its integer results as `indices`, so that it chooses as the kernel did.
     """
-    op, specs, function = call.op, specs_of(backend, call, values), function or call.op.formula
+    op, specs, function = call.op, specs_of(backend, call, values), call.op.formula
     geometry = shapes.infer(call, specs, backend.default_float())
     aligned, operands = shapes.align(op, specs, geometry), dict(zip(call.names, values, strict=True))
     assert function is not None, f"{op.name} has no formula"

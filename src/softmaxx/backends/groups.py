@@ -30,11 +30,11 @@ def apply(backend: Backend[Any], op: Op, x: Array, segment_ids: object) -> Array
         order, bounds = _sort_deferred(backend, backend.cast(ids, "int64"), is_per_id)
     else:
         host_order, host_bounds = _sort_on_host(as_array("segment_ids", known), is_per_id, width)
-        order = None if host_order is None else backend.as_matrix_operand("order", host_order, x)
-        bounds = backend.as_matrix_operand("bounds", host_bounds, x)
-    table = (x if order is None else backend.take_rows(x, order)).reshape(x.shape[0], width)
+        order = None if host_order is None else backend.from_host(host_order, x)
+        bounds = backend.from_host(host_bounds, x)
+    table = backend.reshape(x if order is None else backend.take_rows(x, order), (x.shape[0], width))
     result = backend.apply(op, table, {"bounds": bounds}, 0, keepdims=True)
-    result = result.reshape(result.shape[0], *x.shape[1:])
+    result = result if x.ndim == 2 else result.reshape(result.shape[0], *x.shape[1:])
     return result if order is None or is_per_id else backend.unpermute(result, order)
 
 

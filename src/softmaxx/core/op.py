@@ -56,8 +56,9 @@ class Op:
         formula: `formula(context, x, **operands)` gives the results from plain array functions: see
             backends/formulas.py. It serves devices with no kernel, and autodiff of it every gradient with no VJP.
         kernel: Machine code for the same results.
-        eager: In place of a kernel: a function like the formula, which only ever sees real arrays that need no
-            gradient. So it can work in place, and loop as the sizes require.
+        eager: For an op on matrices, in place of a kernel: a function like the formula, which only ever sees real
+            arrays that need no gradient. So it can work in place, and loop as the sizes require. Nothing checks its
+            operands or converts its results.
         options: The NamedTuple class of a call's static settings, which must be literals.
         vjps: By operand, `vjp(backward, *gradients of the results)`: see backends/vjp.py. It gives that operand's
             gradient, before any broadcasting is undone; or a dict of several, by name.

@@ -9,7 +9,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from softmaxx.backends.dispatch import backend_of
+from numpy import ndarray
+
+from softmaxx.backends.dispatch import NUMPY, backend_of
 from softmaxx.backends.formulas import Rows
 from softmaxx.backends.vjp import Backward
 from softmaxx.core import kernels
@@ -113,7 +115,9 @@ def fused(function: Pointwise) -> Callable[..., Array]:
 
 
 def run(op: Op, x: object, operands: Operands, out: object) -> Any:
-    return backend_of(x).apply(op, x, operands, (), None, out)
+    return (NUMPY if type(x) is ndarray else backend_of(x)).apply(
+        op, x, operands, (), None, out, False, None
+    )  # a hot path
 
 
 def _copy(m: Maths, x: Array) -> Array:

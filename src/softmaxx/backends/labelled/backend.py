@@ -20,6 +20,8 @@ from softmaxx.core.types import Axis, Operands, Rng, Shape
 class LabelledBackend(Backend[Any]):
     """pandas.py and xarray.py say how to take their arrays apart and put them together."""
 
+    has_labels = True
+
     @abc.abstractmethod
     def labels_of(self, name: str, array: Any) -> Labelled: ...
 

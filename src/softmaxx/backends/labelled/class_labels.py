@@ -21,7 +21,7 @@ def to_positions(name: str, target: Any, classes: Index, ignored: object = IGNOR
     if _are_positions(classes):
         return target, ignored
     backend: Any = backend_of(target)
-    kind, is_labelled = _kind(classes), hasattr(backend, "entries")
+    kind, is_labelled = _kind(classes), backend.has_labels
     values = backend.entries(target) if is_labelled else _plain(target)
     if np.ma.is_masked(values) or (values.dtype.kind in "biuf" and kind not in (*_NUMBERS, _MIXED)):
         return target, ignored

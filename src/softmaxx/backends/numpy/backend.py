@@ -13,7 +13,7 @@ from softmaxx.backends.inputs import as_array, real_array, unmask
 from softmaxx.backends.numpy import sparse
 from softmaxx.backends.numpy.buffers import allocator
 from softmaxx.backends.plans import PLANS
-from softmaxx.core.dtypes import compute_type, float_type
+from softmaxx.core.dtypes import dtype_name, float_type
 from softmaxx.core.iteration import ArrayLayout
 from softmaxx.core.op import Call, Op, Role
 from softmaxx.core.types import Axis, Operands, Shape
@@ -94,23 +94,34 @@ class NumpyBackend(Backend[Any]):
         if out is not None:
             if not out.flags.writeable:
                 raise ValueError("out is read-only; pass a writeable array, or leave it out")
-            key: Key = (op, axis, dtype, keepdims, options, self.threads or threads.count)
-            for name, array in (*arrays.items(), ("out", out)):
-                key += (name, array.shape, array.strides, array.dtype)
-            run, _ = PLANS.get(key) or _plan(key)
+            run = self._writer(op, axis, dtype, keepdims, options, arrays, out)
             if run is not None and not clobbers(out, arrays.values()):
                 return run(*arrays.values(), out)
         if op.kernel is None:
             values: list[Any] = [
                 operands[name] if type(operands.get(name)) is float else each for name, each in arrays.items()
             ]
-            results = _unpacked(formulas.evaluate(self, call, values, op.eager))
+            results = _unpacked((formulas.run_eager if op.eager else formulas.evaluate)(self, call, values))
         else:
             results = self.apply(op, arrays.pop("x"), arrays, axis, dtype, None, keepdims, options)
         if out is None:
             return results
         out[...] = results[0] if isinstance(results, tuple) else results
         return (out, *results[1:]) if isinstance(results, tuple) else out
+
+    def _writer(
+        self, op: Op, axis: Axis, dtype: str | None, keepdims: bool, options: object, arrays: Operands, out: ndarray
+    ) -> Any:
+        """A function of the arrays and `out`, or None if `out` must be filled by a copy."""
+        key: Key = (op, axis, dtype, keepdims, options, self.threads or threads.count)
+        for name, array in arrays.items():
+            key += (name, (), (), _FLOAT64) if type(array) is float else (name, array.shape, array.strides, array.dtype)
+        key += ("out", out.shape, out.strides, out.dtype)
+        return (PLANS.get(key) or _plan(key))[0]
+
+    def accumulate(self, op: Op, operands: Operands, out: ndarray) -> None:
+        """For a kernel that adds to `out`. The operands, x included, are plain, and share no memory with it."""
+        self._writer(op, (), dtype_name(out.dtype), False, None, operands, out)(*operands.values(), out)
 
     def _apply_to_subclasses(self, call: Call, arrays: dict[str, ndarray], out: object) -> Any:
         op = call.op
@@ -140,7 +151,7 @@ class NumpyBackend(Backend[Any]):
         return np.ma.MaskedArray(result, np.ma.getmaskarray(x).copy() if op.results[0].shape == "entries" else False)
 
     def _matmul_types(self, compute: str, result: str, like: ndarray) -> tuple[str, str]:
-        return compute_type(compute), result  # NumPy has no fast product of half types
+        return "float64" if compute == "float64" else "float32", result  # NumPy has no fast product of half types
 
     def asarray(self, name: str, value: object) -> ndarray:
         return as_array(name, value)

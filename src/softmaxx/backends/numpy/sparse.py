@@ -1,14 +1,15 @@
 """The gradient of a large matrix of which a batch touches only a few rows."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.backends.base import Backend
 from softmaxx.backends.groups import sort_into_runs
 from softmaxx.core import kernels
 from softmaxx.core.dtypes import FLOATS, compute_type, dtype_name
@@ -17,7 +18,10 @@ from softmaxx.core.op import Op, Result
 from softmaxx.core.types import Shape
 from softmaxx.core.validation import check_ids
 
-_ADD_TO_ROWS = Op(  # `out` must be the matrix itself
+if TYPE_CHECKING:
+    from softmaxx.backends.numpy.backend import NumpyBackend
+
+_ADD_TO_ROWS = Op(  # the matrix is `out`, and as an operand gives only its shape
     "add_to_rows",
     {"x": "n d", "ids": "k n", "scales": "k n", "factor": "", "matrix": "v d"},
     (Result("out", "v d"),),
@@ -37,7 +41,7 @@ class SparseRows:
     """
 
     shape: Shape  # of the whole gradient: [V, D], or [V] for a bias
-    _backend: Backend[Any]
+    _backend: NumpyBackend
     _ids: ndarray  # these three are as in Backend.sparse_gradient
     _scales: ndarray
     _vectors: ndarray
@@ -77,20 +81,21 @@ class SparseRows:
         return dense
 
 
-def from_pairs(backend: Backend[Any], shape: Shape, rows: ndarray, values: ndarray) -> SparseRows:
+def from_pairs(backend: NumpyBackend, shape: Shape, rows: ndarray, values: ndarray) -> SparseRows:
     """From row numbers, which may repeat, and a float32 or float64 row of values for each."""
     vectors = values if values.ndim == 2 else values[:, None]
     return SparseRows(shape, backend, rows[None], np.ones((1, len(rows)), values.dtype), vectors)
 
 
 def _add(
-    backend: Backend[Any], matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float
+    backend: NumpyBackend, matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float
 ) -> None:
-    operands = {"ids": ids, "scales": scales, "factor": factor, "matrix": matrix}
-    backend.apply(_ADD_TO_ROWS, vectors, operands, (), dtype_name(matrix.dtype), matrix)
+    backend.accumulate(
+        _ADD_TO_ROWS, {"x": vectors, "ids": ids, "scales": scales, "factor": factor, "matrix": matrix}, matrix
+    )
 
 
-def add_rows(backend: Backend[Any], matrix: object, gradient: object, factor: float) -> None:
+def add_rows(backend: NumpyBackend, matrix: object, gradient: object, factor: float) -> None:
     """matrix += factor * gradient, for an array, a SparseRows or a pair of rows and their values."""
     matrix = _writeable(matrix)
     if isinstance(gradient, ndarray | SparseRows) and gradient.shape != matrix.shape:
@@ -117,7 +122,7 @@ def _writeable(matrix: object) -> ndarray:
     return np.asarray(matrix)
 
 
-def _checked_pair(backend: Backend[Any], matrix: ndarray, pair: object) -> tuple[ndarray, ndarray]:
+def _checked_pair(backend: NumpyBackend, matrix: ndarray, pair: object) -> tuple[ndarray, ndarray]:
     if not isinstance(pair, tuple) or len(pair) != 2:
         advice = "pass a SparseRows, an array, or a tuple of rows and their values"
         raise TypeError(f"gradient is a {type(pair).__name__}; {advice}")

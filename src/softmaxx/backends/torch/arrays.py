@@ -99,6 +99,9 @@ class TensorArrays(Backend[Tensor]):
         check_real(name, dtype_name(tensor.dtype))
         return tensor
 
+    def from_host(self, array: np.ndarray, like: Tensor) -> Tensor:
+        return _moved(torch.from_numpy(array), like)
+
     def constant(self, table: np.ndarray, like: Tensor) -> Tensor:
         if like.is_cpu or is_tracing_or_transformed() or type(like) is not Tensor:
             return _moved(torch.as_tensor(table, device="cpu"), like)
@@ -167,7 +170,8 @@ class TensorArrays(Backend[Tensor]):
 
     def take_rows(self, table: Tensor, ids: Tensor, is_sparse: bool = False) -> Tensor:
         if not is_sparse:
-            return table.index_select(0, ids.reshape(-1)).reshape((*ids.shape, *table.shape[1:]))
+            rows = table.index_select(0, ids if ids.ndim == 1 else ids.reshape(-1))
+            return rows if ids.ndim == 1 else rows.reshape((*ids.shape, *table.shape[1:]))
         if table.ndim == 2:
             return functional.embedding(ids, table, sparse=True)
         return table.gather(0, ids.reshape(-1), sparse_grad=True).reshape(ids.shape)
@@ -193,7 +197,7 @@ class TensorArrays(Backend[Tensor]):
         return count
 
     def unpermute(self, values: Tensor, order: Tensor) -> Tensor:
-        return self.take_rows(values, torch.empty_like(order).scatter(0, order, self.arange(order.shape[0], order)))
+        return values.index_copy(0, order, values)
 
     def map_tiles(self, function: Callable[[Any], Tensor], like: Tensor, tile_rows: int) -> Tensor:
         if like.shape[0] <= tile_rows:

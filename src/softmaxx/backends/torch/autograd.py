@@ -82,7 +82,7 @@ def gradients(ctx: Context, upstream: Sequence[Tensor], pull_back: PullBack = _p
 
     def formula(*varied: Tensor) -> tuple[Tensor, ...]:
         known = saved | dict(zip(needed, varied, strict=True))
-        results = formulas.evaluate(backend, call, [known.pop(name) for name in call.names], None, **known)
+        results = formulas.evaluate(backend, call, [known.pop(name) for name in call.names], **known)
         return tuple(itertools.compress(results, is_float))
 
     pulled = iter(pull_back(formula, [saved[name] for name in needed], list(itertools.compress(upstream, is_float))))

@@ -39,24 +39,27 @@ class TorchBackend(TensorArrays):
     ) -> Any:
         # On small tensors this Python is most of the time, so a lone one of a known layout goes by the shortest way.
         is_traced = is_tracing_or_transformed()
-        is_lone = not operands or (not is_traced and _are_floats(map(type, operands.values())))
-        if is_lone and not (is_traced or x.requires_grad) and out is options is None:
+        if (
+            not (is_traced or x.requires_grad)
+            and out is None
+            and (not operands or _are_floats(map(type, operands.values())))
+        ):
+            names = tuple(operands) if operands else ()
             try:
-                names = tuple(operands) if operands else ()
-                key = op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count, x.shape, names
-                shortcut = PLANS.get(key)
-            except (RuntimeError, TypeError):  # the shape is nested or symbolic
+                fits, run, allocate = PLANS[
+                    op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count, x.shape, names
+                ]
+            except (KeyError, RuntimeError, TypeError):  # the shape is new, nested or symbolic
                 pass
             else:
-                if shortcut and shortcut[0](x) and (address := x.data_ptr()):
-                    _, run, allocate = shortcut
+                if fits(x) and (address := x.data_ptr()):
                     result = allocate()
                     if operands:
                         run(address, *operands.values(), result.data_ptr())
                     else:
                         run(address, result.data_ptr())
                     return result
-                cpu.learn_shortcut(key, Call(op, ("x", *operands), axis, dtype, keepdims, None), x)
+            cpu.learn_shortcut(Call(op, ("x", *names), axis, dtype, keepdims, options), x)
 
         if x.is_cuda and op.autocasts and dtype is out is None and x.dtype in _HALVES:
             dtype = "float32" if torch.is_autocast_enabled("cuda") else None

@@ -80,9 +80,11 @@ def _filled(array: ArrayLayout, value: float | None) -> Tensor:
     return _allocator(array)().fill_(value or 0)
 
 
-def learn_shortcut(key: Key, call: Call, x: Tensor) -> None:
+def learn_shortcut(call: Call, x: Tensor) -> None:
     """For a call of x and floats, with one result. One guard then stands for all that `prepare` looks at."""
-    is_simple = call.op.kernel is not None and len(call.op.returned) == 1 and x.is_floating_point()
-    if launch := is_simple and prepare(call, [x, *[0.0] * (len(call.names) - 1)]):
+    op, names, axis, dtype, keepdims, options = call
+    is_simple = op.kernel is not None and options is None and len(op.returned) == 1 and x.is_floating_point()
+    if launch := is_simple and prepare(call, [x, *[0.0] * (len(names) - 1)]):
         run, (allocate,), _ = launch.args  # type: ignore[attr-defined]
+        key = op, axis, dtype, keepdims, get_num_threads(), threads.chosen_count, x.shape, names[1:]
         plans.remember(key, (private.layout_guard(x), run, allocate))

@@ -29,5 +29,5 @@ def prepare(backend: Backend[Tensor], call: Call, values: Sequence[Any]) -> Laun
     if not all(type(each) is float or (address_of(each) and each.device == device) for each in values):
         return None
     if call.op.eager is not None:
-        return functools.partial(formulas.evaluate, backend, call, values, call.op.eager)
+        return functools.partial(formulas.run_eager, backend, call, values)
     return gpu.prepare(call, values)

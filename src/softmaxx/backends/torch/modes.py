@@ -6,18 +6,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from softmaxx.backends.torch import private
-from softmaxx.backends.torch.private import are_transforms_active, dispatch_modes, is_in_forward_mode, is_jit_tracing
-
-
-def is_tracing_or_transformed() -> bool:
-    """Whether something must see each operation: a compiler, a tracer, a transform or forward-mode autograd."""
-    return (
-        is_dynamo_compiling()
-        or are_transforms_active()
-        or dispatch_modes() > 0
-        or is_jit_tracing()
-        or is_in_forward_mode()
-    )
+from softmaxx.backends.torch.private import is_jit_tracing
+from softmaxx.backends.torch.private import is_tracing_or_transformed as is_tracing_or_transformed
 
 
 @private.constant_under_compile

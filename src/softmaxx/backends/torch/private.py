@@ -2,12 +2,14 @@
 
 import operator
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.autograd.forward_ad
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -29,7 +31,9 @@ dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda
 saved_tensor_hooks: Callable[[bool], object] = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 is_any_autocast_enabled: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", _find("jit.is_tracing", lambda: False))
-_forward_ad, _transforms = torch.autograd.forward_ad, _find("_C._functorch.get_interpreter_stack", _ignore)
+_transforms = _find("_C._functorch.get_interpreter_stack", _ignore)
+_forward_ad: Any = torch.autograd.forward_ad
+_forward_ad = _forward_ad if hasattr(_forward_ad, "_current_level") else types.SimpleNamespace(_current_level=0)
 
 any_requires_grad: Callable[..., bool] = _find(
     "_C._any_requires_grad", lambda *values: any(isinstance(each, Tensor) and each.requires_grad for each in values)
@@ -53,7 +57,18 @@ def is_compiler_loaded() -> bool:
 
 
 def is_in_forward_mode() -> bool:
-    return getattr(_forward_ad, "_current_level", 0) >= 0
+    return _forward_ad._current_level >= 0
+
+
+def is_tracing_or_transformed() -> bool:
+    """Whether something must see each operation: a compiler, a tracer, a transform or forward-mode autograd."""
+    return (
+        is_dynamo_compiling()
+        or are_transforms_active()
+        or dispatch_modes() > 0
+        or is_jit_tracing()
+        or _forward_ad._current_level >= 0
+    )
 
 
 def can_transform_functions() -> bool:

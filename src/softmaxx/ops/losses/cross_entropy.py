@@ -108,9 +108,11 @@ def _arguments(
         raise ValueError(f"logits has {rank} axes, in shape {tuple(x.shape)}; {advice}")
     has_labels, axis = target.ndim != rank, -1 if axis is None else checks.one_axis(axis, x)
     if has_labels and type(x) is not np.ndarray and -rank <= axis < rank:
-        positions, ignore_index = checks.class_positions("target", given, x, axis, ignore_index)
-        target = target if positions is given else checks.array("target", positions, x)
-        target = checks.checked_ids("target", target, x.shape[axis], checks.integer("ignore_index", ignore_index))
+        if (backend := backend_of(x)).has_labels:
+            positions, ignore_index = checks.class_positions("target", given, x, axis, ignore_index)
+            target = checks.array("target", positions, x)
+        if (backend if type(target) is type(x) else backend_of(target)).is_deferred(target):
+            target = checks.checked_ids("target", target, x.shape[axis], checks.integer("ignore_index", ignore_index))
     return x, target_operands(target, has_labels, ignore_index, label_smoothing), axis
 
 

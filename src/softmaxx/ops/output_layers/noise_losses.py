@@ -31,7 +31,7 @@ class _AgainstNoise(NamedTuple):
         if backend is not NUMPY:  # nothing may have checked them
             inside = xp.clip(negatives, 0, self.classes - 1)
             negatives, nan_or_zero = inside, xp.where(xp.any(inside != negatives), math.nan, 0.0)
-        shared = negatives if negatives.ndim == 1 else None
+        shared = negatives + 0 if negatives.ndim == 1 else None  # a copy, as it may be a view of a tensor
         by_row = negatives if shared is None else xp.broadcast_to(shared[:, None], (count, target.shape[0]))
         ids, is_target = xp.concatenate([target[None], by_row]), backend.arange(1 + count, target)[:, None] == 0
         own, signs = ids if shared is None else ids[:1], backend.cast(xp.where(is_target, -1, 1), "float32")

@@ -73,7 +73,7 @@ def _candidates(layer: Layer, target: object, negatives: Array | None, chooser: 
         found = chooser.candidates(NUMPY, known, known_negatives)
     if backend is NUMPY:
         return found
-    return Candidates(*[each if each is None else backend.as_matrix_operand("ids", each, ids) for each in found])  # type: ignore[arg-type]
+    return Candidates(*[each if each is None else backend.from_host(each, ids) for each in found])  # type: ignore[arg-type]
 
 
 def _with_ignored_rows(backend: Backend[Any], target: Array, negatives: Array | None, chooser: Chooser) -> Candidates:
