@@ -48,14 +48,11 @@ class SparseRows:
 
     @functools.cached_property
     def _summed(self) -> tuple[ndarray, ndarray]:
-        order, bounds, rows = sort_into_runs(self._ids.ravel())
-        absent = int(np.searchsorted(rows, 0))  # 1 if some ids stand for no row
-        places = np.empty(self._ids.shape, np.int64)
-        places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(np.diff(bounds))
-        values = np.zeros((len(rows) - absent, self._vectors.shape[1]), self._vectors.dtype)
-        _add(self._backend, values, places, self._scales, self._vectors, 1.0)
+        rows, places = distinct_rows(self._ids)
+        values = np.zeros((len(rows), self._vectors.shape[1]), self._vectors.dtype)
+        scatter_add(self._backend, values, places, self._scales, self._vectors)
         rows.flags.writeable = False
-        return rows[absent:], values.reshape(len(values), *self.shape[1:])
+        return rows, values.reshape(len(rows), *self.shape[1:])
 
     @property
     def rows(self) -> ndarray:
@@ -81,15 +78,24 @@ class SparseRows:
         return dense
 
 
+def distinct_rows(ids: ndarray) -> tuple[ndarray, ndarray]:
+    """The rows that the ids name, rising; and each id's place among them. An id of -1 stays -1."""
+    order, bounds, rows = sort_into_runs(ids.ravel())
+    absent, places = int(np.searchsorted(rows, 0)), np.empty(ids.shape, np.int64)
+    places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(np.diff(bounds))
+    return rows[absent:], places
+
+
 def from_pairs(backend: NumpyBackend, shape: Shape, rows: ndarray, values: ndarray) -> SparseRows:
     """From row numbers, which may repeat, and a float32 or float64 row of values for each."""
     vectors = values if values.ndim == 2 else values[:, None]
     return SparseRows(shape, backend, rows[None], np.ones((1, len(rows)), values.dtype), vectors)
 
 
-def _add(
-    backend: NumpyBackend, matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float
+def scatter_add(
+    backend: NumpyBackend, matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float = 1.0
 ) -> None:
+    """matrix[ids[k, n]] += factor * scales[k, n] * vectors[n]."""
     backend.accumulate(
         _ADD_TO_ROWS, {"x": vectors, "ids": ids, "scales": scales, "factor": factor, "matrix": matrix}, matrix
     )
@@ -107,7 +113,9 @@ def add_rows(backend: NumpyBackend, matrix: object, gradient: object, factor: fl
     if "_summed" in vars(gradient) or matrix.itemsize == 2:
         gradient = from_pairs(backend, matrix.shape, *gradient)
     vectors = gradient._vectors.astype(np.float64, copy=False) if matrix.itemsize == 8 else gradient._vectors
-    _add(backend, matrix if matrix.ndim == 2 else matrix[:, None], gradient._ids, gradient._scales, vectors, factor)
+    scatter_add(
+        backend, matrix if matrix.ndim == 2 else matrix[:, None], gradient._ids, gradient._scales, vectors, factor
+    )
 
 
 def _writeable(matrix: object) -> ndarray:

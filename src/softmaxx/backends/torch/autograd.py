@@ -112,7 +112,7 @@ _forecasts: dict[Op, Forecast] = collections.defaultdict(Forecast)
 
 def record(backend: Backend[Tensor], call: Call, values: Sequence[Any]) -> tuple[Tensor, ...] | None:
     """The call's results, as one node of autograd's graph. None as for launch.prepare."""
-    tape, x = tape_for(call, tuple([isinstance(each, Tensor) and each.requires_grad for each in values])), values[0]
+    tape, x = tape_for(call, tuple([getattr(each, "requires_grad", False) for each in values])), values[0]
     if not tape.has_vjps and call.op.kernel is None:
         return None
     forecast = scale = None
