@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,10 @@ from hypothesis import HealthCheck, settings
 import softmaxx
 
 os.environ["DASK_SCHEDULER"] = "synchronous"
+# The tests' programs are tiny, so the time goes to compiling them. These leave the graph passes on.
+os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+gc.set_threshold(100_000)  # with the frameworks loaded, each full collection takes a long time
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 

@@ -1,15 +1,18 @@
 """Sends CPU tensors to the GPU kernels, in Triton's interpreter.
 
 Where the interpreter's arithmetic differs from a GPU's, it is put right: fma rounds once, bfloat16 rounds to
-nearest, and exp2 flushes subnormals and is off by 2 ULP.
+nearest, and exp2 flushes subnormals and is off by 2 ULP. Its bookkeeping, which is most of its time, is cached.
 """
 
 import contextlib
+import functools
+import math
 import warnings
 
 import numpy as np
 import triton.language as tl
 from reference import BFLOAT16, widen
+from triton.language import core
 from triton.runtime import interpreter
 
 from softmaxx.backends import plans
@@ -17,7 +20,7 @@ from softmaxx.backends.torch import cpu, gpu
 from softmaxx.gpu import calls
 
 CHIP = 1, 227 << 10  # so few multiprocessors that small batches fill the chip, and lone rows still split
-_cast, _call_slowly = interpreter.InterpreterBuilder.cast_impl, interpreter.InterpretedFunction.__call__
+_cast, _numpy_type = interpreter.InterpreterBuilder.cast_impl, functools.cache(interpreter._get_np_dtype)
 
 
 def _fma(builder, a, b, c):
@@ -40,17 +43,43 @@ def _cast_to_nearest(builder, source, kind):
     return _cast(builder, source, kind)
 
 
-def _call(function, *arguments, **options):
-    """The launch has already set Triton up for our functions. Doing so again in each call is most of the time."""
-    is_ours = function.fn.__module__.startswith("softmaxx")
-    return function.rewrite()(*arguments, **options) if is_ours else _call_slowly(function, *arguments, **options)
+@functools.cache
+def _constant_shape(shape):
+    return core.tuple([core.constexpr(size) for size in shape]), core.constexpr(math.prod(shape))
+
+
+def _init_tensor(tensor, handle, kind):
+    tensor.handle, tensor.type, tensor.dtype = handle, kind, kind.scalar
+    tensor.shape, tensor.numel = _constant_shape(tuple(kind.shape) if kind.is_block() else ())
+
+
+def _init_block_type(kind, element, shape, init=core.block_type.__init__, known={}):  # noqa: B006
+    key = element.name, *map(int, shape)
+    if key not in known:
+        init(kind, element, shape)
+        known[key] = vars(kind).copy()
+    vars(kind).update(known[key])
+
+
+def _cache_bookkeeping(monkeypatch):
+    monkeypatch.setattr(core.tensor, "__init__", _init_tensor)
+    monkeypatch.setattr(core.block_type, "__init__", _init_block_type)
+    monkeypatch.setattr(
+        interpreter, "_get_np_dtype", lambda kind: _numpy_type(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
+    )
+    # Without `debug`, Triton computes its overflow checks and then drops them.
+    monkeypatch.setattr(
+        interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)
+    )
+    interpreter._patch_lang(_cache_bookkeeping)  # once, rather than in every call of a jitted function
+    monkeypatch.setattr(interpreter, "_patch_lang", lambda function: interpreter._LangPatchScope())
 
 
 @contextlib.contextmanager
 def as_a_gpu(monkeypatch):
     for name, method in {"create_fma": _fma, "create_exp2": _exp2, "cast_impl": _cast_to_nearest}.items():
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call)
+    _cache_bookkeeping(monkeypatch)
     monkeypatch.setattr(calls, "BYTES_PER_WARP", 1 << 17)  # taller tiles, since each program takes milliseconds
     monkeypatch.setattr(gpu, "chip", lambda device: CHIP)
     monkeypatch.setattr(cpu, "prepare", lambda call, values: None)
