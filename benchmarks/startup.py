@@ -7,8 +7,13 @@ import sys
 import tempfile
 import time
 
-OURS = "import numpy as np, softmaxx; softmaxx.softmax(np.ones((256, 1000), np.float32))"
-PYTORCH = "import torch; torch.softmax(torch.ones(256, 1000), -1)"
+OURS = "import numpy as np, softmaxx as f; x = np.ones((256, 1000), np.float32); y = np.zeros(256, int); "
+PYTORCH = "import torch as f; x = f.ones(256, 1000); y = f.zeros(256, dtype=int); "
+THREE = "f.softmax(x, -1); f.log_softmax(x, -1); f.logsumexp(x, -1); "
+SCRIPTS = {
+    "one softmax": (OURS + "f.softmax(x, -1)", PYTORCH + "f.softmax(x, -1)"),
+    "four functions": (OURS + THREE + "f.cross_entropy(x, y)", PYTORCH + THREE + "f.nn.functional.cross_entropy(x, y)"),
+}
 
 
 def _seconds(source, cache):
@@ -17,11 +22,14 @@ def _seconds(source, cache):
     return time.perf_counter() - start
 
 
-def table():
+def _row(name, ours, pytorch):
     rounds = []
     for _ in range(5):
         with tempfile.TemporaryDirectory() as cache:
-            rounds.append([_seconds(source, cache) for source in (OURS, OURS, PYTORCH)])
-    cold, warm, pytorch = map(statistics.median, zip(*rounds, strict=True))
-    head = "| softmaxx, empty cache | softmaxx, warm cache | PyTorch |\n| --- | --- | --- |"
-    return f"{head}\n| {cold:.2f} s | {warm:.2f} s | {pytorch:.2f} s |"
+            rounds.append([_seconds(source, cache) for source in (ours, ours, pytorch)])
+    return f"| {name} |" + "".join(f" {statistics.median(each):.2f} s |" for each in zip(*rounds, strict=True))
+
+
+def table():
+    head = "| script | softmaxx, empty cache | softmaxx, warm cache | PyTorch |\n| --- | --- | --- | --- |"
+    return "\n".join([head, *(_row(name, *sources) for name, sources in SCRIPTS.items())])
