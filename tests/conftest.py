@@ -1,5 +1,7 @@
 import gc
+import importlib.metadata
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,8 +15,11 @@ import softmaxx
 
 os.environ["DASK_SCHEDULER"] = "synchronous"
 # The tests' programs are tiny, so the time goes to compiling them. These leave the graph passes on.
-os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if any(each.version.startswith("0.10.") for each in importlib.metadata.distributions(name="jaxlib")):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # later releases abort on this flag
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, and so would its children
 gc.set_threshold(100_000)  # with the frameworks loaded, each full collection takes a long time
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import

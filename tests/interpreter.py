@@ -35,6 +35,12 @@ def _exp2(builder, x):
     return interpreter.TensorHandle(np.where(rough < np.finfo(exact.dtype).tiny, 0, rough), x.dtype.scalar)
 
 
+def _splat(builder, kind, x):
+    """The interpreter gives a comparison's result the type of its operands."""
+    dtype = x.data.dtype if x.data.dtype == bool else interpreter._get_np_dtype(x.dtype)
+    return interpreter.TensorHandle(np.full(kind.shape, x.data.flat[0], dtype), x.dtype.scalar)
+
+
 def _cast_to_nearest(builder, source, kind):
     if kind.scalar == tl.bfloat16:
         return interpreter.TensorHandle(source.data.astype(BFLOAT16).view(np.uint16), kind.scalar)
@@ -77,7 +83,8 @@ def _cache_bookkeeping(monkeypatch):
 
 @contextlib.contextmanager
 def as_a_gpu(monkeypatch):
-    for name, method in {"create_fma": _fma, "create_exp2": _exp2, "cast_impl": _cast_to_nearest}.items():
+    methods = {"create_fma": _fma, "create_exp2": _exp2, "create_splat": _splat, "cast_impl": _cast_to_nearest}
+    for name, method in methods.items():
         monkeypatch.setattr(interpreter.InterpreterBuilder, name, method)
     _cache_bookkeeping(monkeypatch)
     monkeypatch.setattr(calls, "BYTES_PER_WARP", 1 << 17)  # taller tiles, since each program takes milliseconds

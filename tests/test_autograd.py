@@ -15,8 +15,6 @@ import softmaxx as smx
 from softmaxx import activations as act
 from softmaxx import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
-
 LABELS, IDS, KEEP = torch.tensor([1, -100, 3]), torch.tensor([2, 0, 2]), torch.tensor([True, True, False, True])
 NOISE, TREE = smx.NoiseDistribution([1, 2, 3]), nn.HierarchicalSoftmax([1, 2, 3, 9], 4)
 
@@ -143,6 +141,7 @@ def test_inductor_with_sizes_and_a_temperature_that_change(run_python):
         ("divergence_by_student_none", "x teacher", inputs()[1:]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from opcheck itself
 def test_opcheck(op, names, others):
     x = inputs()[0].detach().T.contiguous().T.requires_grad_()
     smx.softmax(x)  # the first tensor registers the operator
@@ -156,14 +155,16 @@ class Model(torch.nn.Module):
         return smx.softmax(x)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore:.*the trace")
 def test_traced_graphs_hold_only_pytorchs_operators():
     x, y = (each.detach() for each in inputs())
     for _ in range(2):
         smx.softmax(x)  # so that its layout is known
     assert_close(make_fx(Model())(x)(y), y.softmax(1))
-    exported, traced = torch.export.export(Model(), (x,)).module(), torch.jit.trace(Model(), x)
-    for module in exported, traced:
+    modules = [torch.export.export(Model(), (x,)).module()]
+    if hasattr(torch.jit, "trace"):  # gone in PyTorch 2.16
+        modules.append(torch.jit.trace(Model(), x))
+    for module in modules:
         assert_close(module(y), y.softmax(1))
         assert "softmaxx::" not in str(module.graph)
         assert "ops.softmaxx" not in str(module.graph)

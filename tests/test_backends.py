@@ -53,7 +53,6 @@ def value_and_gradients(layer, x, w, ids):
 
 
 @every_layer
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 def test_one_graph_of_kernels_serves_every_batch_size(layer, no_formula):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")

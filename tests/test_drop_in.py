@@ -72,6 +72,7 @@ def test_quantisation_and_fusion():
     assert_close(torch.ao.quantization.fuse_modules(model, ["0", "1"])(X), model(X))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_torchscript():
     for module in *MODULES, ("CrossEntropyLoss",):
         (ours, theirs), inputs = pair(*module), (X, LABELS) if module[0] == "CrossEntropyLoss" else (X,)

@@ -18,7 +18,6 @@ import softmaxx
 from softmaxx.backends.torch import gpu as torch_gpu
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 # Resident, looped and split rows, and rows that lie side by side.

@@ -14,7 +14,6 @@ import softmaxx as smx
 from softmaxx import nn
 from softmaxx.ops.output_layers import linear_cross_entropy as module
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
 TARGET = torch.tensor([3, -100, 0, 10, 3, 7, 1, -100, 2, 2])
 WEIGHT = torch.linspace(0.1, 2, 11, dtype=torch.float64)
 
