@@ -1,7 +1,7 @@
 """Runs an Op on NumPy arrays."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ from softmaxx.backends.inputs import as_array, real_array, unmask
 from softmaxx.backends.numpy import sparse
 from softmaxx.backends.numpy.buffers import allocator
 from softmaxx.backends.plans import PLANS
-from softmaxx.core.dtypes import dtype_name, float_type
+from softmaxx.core.dtypes import float_type
 from softmaxx.core.iteration import ArrayLayout
+from softmaxx.core.kernels import MatrixKernel
 from softmaxx.core.op import Call, Op, Role
 from softmaxx.core.types import Axis, Operands, Shape
 from softmaxx.cpu.runtime import threads
 from softmaxx.cpu.runtime.threads import ThreadConfig
+from softmaxx.cpu.tiling import matrices
 
 # The op, axis, dtype, keepdims, options and threads; then the fields of an ArrayLayout for each array.
 Key = tuple[Any, ...]
@@ -113,15 +115,20 @@ class NumpyBackend(Backend[Any]):
         self, op: Op, axis: Axis, dtype: str | None, keepdims: bool, options: object, arrays: Operands, out: ndarray
     ) -> Any:
         """A function of the arrays and `out`, or None if `out` must be filled by a copy."""
-        key: Key = (op, axis, dtype, keepdims, options, self.threads or threads.count)
-        for name, array in arrays.items():
-            key += (name, (), (), _FLOAT64) if type(array) is float else (name, array.shape, array.strides, array.dtype)
-        key += ("out", out.shape, out.strides, out.dtype)
+        key = (op, axis, dtype, keepdims, options, self.threads or threads.count, *_layouts(arrays, out))
         return (PLANS.get(key) or _plan(key))[0]
 
-    def accumulate(self, op: Op, operands: Operands, out: ndarray) -> None:
-        """For a kernel that adds to `out`. The operands, x included, are plain, and share no memory with it."""
-        self._writer(op, (), dtype_name(out.dtype), False, None, operands, out)(*operands.values(), out)
+    def run_in_place(self, kernel: MatrixKernel, out: ndarray, **operands: ndarray | float) -> None:
+        """Update `out` from plain operands that fit it and share no memory with it.
+
+        This skips an Op's checks, since a sparse gradient has a new shape, and so needs a new plan, at most steps.
+        """
+        if not out.size:
+            return
+        config, arrays = self.threads or ThreadConfig(threads.count), _layouts(operands, out)
+        if (launch := PLANS.get(key := (kernel, config, *arrays))) is None:
+            launch = plans.remember(key, matrices.bind(kernel, _unflattened(arrays), config))
+        launch(*operands.values(), out)
 
     def _apply_to_subclasses(self, call: Call, arrays: dict[str, ndarray], out: object) -> Any:
         op = call.op
@@ -196,9 +203,21 @@ def _check_unmasked(name: str, array: ndarray) -> None:
         raise ValueError(f"{name} has masked entries; say what they stand for with `{name}.filled(...)`")
 
 
+def _layouts(arrays: Mapping[str, Any], out: ndarray) -> Key:
+    """The fields of each ArrayLayout in one tuple, which is the quickest to build and to hash."""
+    key: Key = ()
+    for name, array in arrays.items():
+        key += (name, (), (), _FLOAT64) if type(array) is float else (name, array.shape, array.strides, array.dtype)
+    return (*key, "out", out.shape, out.strides, out.dtype)
+
+
+def _unflattened(fields: Key) -> list[ArrayLayout]:
+    return [ArrayLayout(*fields[start : start + 4]) for start in range(0, len(fields), 4)]
+
+
 def _plan(key: Key) -> Entry:
     op, axis, dtype, keepdims, options, config = key[:6]
-    arrays = [ArrayLayout(*key[start : start + 4]) for start in range(6, len(key), 4)]
+    arrays = _unflattened(key[6:])
     inputs = [each for each in arrays if each.name != "out"]
     call, plan = Call(op, tuple(each.name for each in inputs), axis, dtype, keepdims, options), None
     if op.kernel is not None and not any(each.dtype.hasobject for each in inputs):

@@ -14,19 +14,13 @@ from softmaxx.backends.groups import sort_into_runs
 from softmaxx.core import kernels
 from softmaxx.core.dtypes import FLOATS, compute_type, dtype_name
 from softmaxx.core.layouts import overlaps_itself
-from softmaxx.core.op import Op, Result
 from softmaxx.core.types import Shape
 from softmaxx.core.validation import check_ids
 
 if TYPE_CHECKING:
     from softmaxx.backends.numpy.backend import NumpyBackend
 
-_ADD_TO_ROWS = Op(  # the matrix is `out`, and as an operand gives only its shape
-    "add_to_rows",
-    {"x": "n d", "ids": "k n", "scales": "k n", "factor": "", "matrix": "v d"},
-    (Result("out", "v d"),),
-    kernel=kernels.ScatterAdd(accumulates=True),
-)
+_SET_ROWS, _ADD_TO_ROWS = kernels.ScatterAdd(accumulates=False), kernels.ScatterAdd(accumulates=True)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -49,8 +43,8 @@ class SparseRows:
     @functools.cached_property
     def _summed(self) -> tuple[ndarray, ndarray]:
         rows, places = distinct_rows(self._ids)
-        values = np.zeros((len(rows), self._vectors.shape[1]), self._vectors.dtype)
-        scatter_add(self._backend, values, places, self._scales, self._vectors)
+        values = np.empty((len(rows), self._vectors.shape[1]), self._vectors.dtype)
+        sum_rows(self._backend, values, places, self._scales, self._vectors)
         rows.flags.writeable = False
         return rows, values.reshape(len(rows), *self.shape[1:])
 
@@ -81,8 +75,8 @@ class SparseRows:
 def distinct_rows(ids: ndarray) -> tuple[ndarray, ndarray]:
     """The rows that the ids name, rising; and each id's place among them. An id of -1 stays -1."""
     order, bounds, rows = sort_into_runs(ids.ravel())
-    absent, places = int(np.searchsorted(rows, 0)), np.empty(ids.shape, np.int64)
-    places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(np.diff(bounds))
+    absent, lengths, places = int(rows.searchsorted(0)), bounds[1:] - bounds[:-1], np.empty(ids.shape, np.int64)
+    places.ravel()[... if order is None else order] = np.arange(-absent, len(rows) - absent).repeat(lengths)
     return rows[absent:], places
 
 
@@ -92,13 +86,9 @@ def from_pairs(backend: NumpyBackend, shape: Shape, rows: ndarray, values: ndarr
     return SparseRows(shape, backend, rows[None], np.ones((1, len(rows)), values.dtype), vectors)
 
 
-def scatter_add(
-    backend: NumpyBackend, matrix: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray, factor: float = 1.0
-) -> None:
-    """matrix[ids[k, n]] += factor * scales[k, n] * vectors[n]."""
-    backend.accumulate(
-        _ADD_TO_ROWS, {"x": vectors, "ids": ids, "scales": scales, "factor": factor, "matrix": matrix}, matrix
-    )
+def sum_rows(backend: NumpyBackend, out: ndarray, ids: ndarray, scales: ndarray, vectors: ndarray) -> None:
+    """out[i] = the sum of scales[k, n] * vectors[n] where ids[k, n] is i."""
+    backend.run_in_place(_SET_ROWS, out, x=vectors, ids=ids, scales=scales)
 
 
 def add_rows(backend: NumpyBackend, matrix: object, gradient: object, factor: float) -> None:
@@ -113,9 +103,8 @@ def add_rows(backend: NumpyBackend, matrix: object, gradient: object, factor: fl
     if "_summed" in vars(gradient) or matrix.itemsize == 2:
         gradient = from_pairs(backend, matrix.shape, *gradient)
     vectors = gradient._vectors.astype(np.float64, copy=False) if matrix.itemsize == 8 else gradient._vectors
-    scatter_add(
-        backend, matrix if matrix.ndim == 2 else matrix[:, None], gradient._ids, gradient._scales, vectors, factor
-    )
+    out = matrix if matrix.ndim == 2 else matrix[:, None]
+    backend.run_in_place(_ADD_TO_ROWS, out, x=vectors, ids=gradient._ids, scales=gradient._scales, factor=factor)
 
 
 def _writeable(matrix: object) -> ndarray:

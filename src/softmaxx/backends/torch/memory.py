@@ -5,6 +5,7 @@ import functools
 import mmap
 import types
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,13 +51,19 @@ def allocation_of(array: ArrayLayout) -> tuple[tuple[int, ...], tuple[int, ...],
     return array.shape, tuple(each // array.dtype.itemsize for each in array.strides), getattr(torch, array.dtype.name)
 
 
+@functools.lru_cache(1024)
+def _array_interface(shape: torch.Size, strides: Sequence[int], dtype: torch.dtype) -> tuple[dict[str, Any], np.dtype]:
+    layout = layout_of("a tensor", shape, strides, dtype)
+    return dict(shape=layout.shape, strides=layout.strides, typestr=f"u{dtype.itemsize}"), layout.dtype
+
+
 def as_numpy(tensor: Tensor) -> np.ndarray:
     """A view. Tensor.numpy() refuses bfloat16, and stops the user's tensor from ever being resized."""
-    _, shape, strides, dtype = layout_of("a tensor", tensor.shape, tensor.stride(), tensor.dtype)
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    interface = dict(data=(tensor.data_ptr(), False), shape=shape, strides=strides, typestr=f"u{dtype.itemsize}")
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+    interface, dtype = _array_interface(tensor.shape, tensor.stride(), tensor.dtype)
+    if 0 in interface["shape"]:
+        return np.empty(interface["shape"], dtype)
+    exporter = types.SimpleNamespace(__array_interface__=interface | {"data": (tensor.data_ptr(), False)}, owner=tensor)
+    return np.asarray(exporter).view(dtype)
 
 
 def with_huge_pages(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softmaxx.backends.base import Backend
 from softmaxx.backends.numpy.backend import NumpyBackend
-from softmaxx.backends.numpy.sparse import distinct_rows, scatter_add
+from softmaxx.backends.numpy.sparse import distinct_rows, sum_rows
 from softmaxx.backends.torch import cpu, private
 from softmaxx.backends.torch.memory import as_numpy, dtype_name, is_plain
 from softmaxx.core.types import Shape
@@ -20,9 +20,9 @@ def gradient(shape: Shape, ids: Tensor, scales: Tensor, vectors: Tensor) -> Tens
         return torch.sparse_coo_tensor(ids.clamp(min=0).reshape(1, -1), values, shape, check_invariants=False)
     rows, places = distinct_rows(as_numpy(ids))
     # In PyTorch's own memory, since a view of NumPy's could never be resized.
-    indices, values = ids.new_empty((1, len(rows)), dtype=torch.int64), vectors.new_zeros((len(rows), *shape[1:]))
+    indices, values = ids.new_empty((1, len(rows)), dtype=torch.int64), vectors.new_empty((len(rows), *shape[1:]))
     as_numpy(indices)[0], matrix = rows, as_numpy(values).reshape(len(rows), vectors.shape[1])
-    scatter_add(NumpyBackend(cpu.thread_config()), matrix, places, as_numpy(scales), as_numpy(vectors))
+    sum_rows(NumpyBackend(cpu.thread_config()), matrix, places, as_numpy(scales), as_numpy(vectors))
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
 
 
