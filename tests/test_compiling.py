@@ -9,8 +9,9 @@ import pytest
 from backends import BACKENDS
 
 import softmaxx
+from softmaxx.backends.dispatch import NUMPY
 from softmaxx.core.iteration import Argument, arrange
-from softmaxx.core.kernels import GatherDot, Kernel, Sampling, Softmax
+from softmaxx.core.kernels import GatherDot, Kernel, MatrixKernel, Sampling, Softmax
 from softmaxx.cpu.compiler import isa, jit
 from softmaxx.cpu.runtime import cpython
 from softmaxx.cpu.runtime.threads import ThreadConfig
@@ -130,12 +131,30 @@ class SumOfSquares(Kernel):
     pass
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((300, 7), 1), ((2, 50_000), 1), ((70, 33), 0)])
-def test_the_kernel_in_the_docs(monkeypatch, tmp_path, shape, axis):
+class Gram(MatrixKernel):
+    operands = "x", "others", "out"
+
+    def cost(self, shapes):
+        return 1 << 20
+
+
+def use_kernel_in_docs(number, monkeypatch, tmp_path):
     page = (Path(__file__).parents[1] / "docs" / "kernels.md").read_text()
-    exec(page.split("```python")[1].split("```")[0], names := {})
+    exec(page.split("```python")[number].split("```")[0], names := {})
     monkeypatch.setattr(f"{KERNELS}.exports", names["exports"])
     monkeypatch.setenv("SOFTMAXX_CACHE_DIR", str(tmp_path))
+
+
+def test_the_matrix_kernel_in_the_docs(monkeypatch, tmp_path):
+    use_kernel_in_docs(2, monkeypatch, tmp_path)
+    (x, others), out = np.random.default_rng(0).normal(size=(2, 9, 5)), np.empty((9, 9))
+    NUMPY.run_in_place(Gram(), out, x=x, others=others)
+    np.testing.assert_allclose(out, x @ others.T)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((300, 7), 1), ((2, 50_000), 1), ((70, 33), 0)])
+def test_the_row_kernel_in_the_docs(monkeypatch, tmp_path, shape, axis):
+    use_kernel_in_docs(1, monkeypatch, tmp_path)
     x, squares = np.random.default_rng(0).normal(size=shape), np.empty(shape[1 - axis])
     arguments = [Argument("x", x.dtype, x.strides, False), Argument("squares", x.dtype, (8 * axis, 8 - 8 * axis), True)]
     layout = arrange(shape, [axis], [each.strides for each in arguments], SumOfSquares().longest_packed)

@@ -122,6 +122,7 @@ def test_the_examples_in_contributing_work():
     exec(code_in("CONTRIBUTING.md", 1), names := {})
     exec(code_in("CONTRIBUTING.md", 2), names)
     assert names["squared_norm"]([[3, 4]]).tolist() == [25]
+    assert names["squared_norm"](np.ma.array([3, 9, 4], mask=[0, 1, 0])) == 25
     assert names["gram"]([[3, 4]], [[1, 1], [0, 2]]).tolist() == [[7, 8]]
     x = torch.tensor([[3.0, 4.0]], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(names["squared_norm"], x) and torch.autograd.gradcheck(

@@ -107,6 +107,7 @@ def evaluate(backend: Backend[Any], call: Call, values: Sequence[Operand], **ind
             results = [x if each.shape == "entries" else rows.sum(x) + (each.empty or 0) for each in op.returned]
         else:
             results = function(rows, x, **arrays, **indices)
+    assert isinstance(results, list | tuple), "a formula returns a list, with an array for each result"
     return tuple(
         backend.cast(backend.reshape(value, geometry.shape_of(result, call.keepdims)), geometry.dtype_of(result))
         for value, result in zip(results, op.returned, strict=True)

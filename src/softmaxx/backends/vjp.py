@@ -19,9 +19,10 @@ class Backward:
         self._found: dict[Callable[..., Any], Any] = {}
 
     def apply(self, op: Op, x: Array, operands: Operands) -> Any:
-        """Another op, on the same rows."""
+        """Another op, on the same rows, and with the same options if it takes that class of them."""
         operands = operands if self._bounds is None else operands | {"bounds": self._bounds}
-        return self.backend.apply(op, x, operands, self.call.axis, None, None, True)
+        options = self.call.options if op.options is self.call.op.options else None
+        return self.backend.apply(op, x, operands, self.call.axis, None, None, True, options)
 
     def apply_scaled(self, op: Op, upstream: Array) -> Any:
         """An op of the saved operands, and of the upstream gradient as "grad_scale"."""

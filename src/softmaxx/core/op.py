@@ -18,7 +18,7 @@ class Role(enum.Enum):
 
     BROADCAST = enum.auto()  # to x's shape
     WIDENING = enum.auto()  # broadcasts with x, and may have the larger shape
-    MATCHING = enum.auto()  # has x's shape, and as much say in the precision
+    MATCHING = enum.auto()  # has x's shape, and takes part in type promotion
     PROBABILITIES = enum.auto()  # floats in x's shape
     PER_ROW = enum.auto()  # a scalar, or one number a row
     LABELS = enum.auto()  # one integer a row
@@ -38,6 +38,7 @@ class Result(NamedTuple):
     is_scratch: bool = False  # only the kernel needs it, so it is not returned
 
 
+_ROW_SHAPES = "entries", "rows", "lists", "total"
 OUT = Result("out", "entries")
 OPS: dict[str, Op] = {}
 
@@ -59,9 +60,11 @@ class Op:
         eager: For an op on matrices, in place of a kernel: a function like the formula, which only ever sees real
             arrays that need no gradient. So it can work in place, and loop as the sizes require. Nothing checks its
             operands or converts its results.
-        options: The NamedTuple class of a call's static settings, which must be literals.
+        options: The NamedTuple class of a call's static settings, which must be literals. The formula sees them, but
+            the kernel does not: its compile-time settings are its own fields.
         vjps: By operand, `vjp(backward, *gradients of the results)`: see backends/vjp.py. It gives that operand's
-            gradient, before any broadcasting is undone; or a dict of several, by name.
+            gradient, before any broadcasting is undone; or a dict of several, by name. A result's gradient has the
+            shape that the caller got, so pass a row's to `backward.apply` as a PER_ROW operand, which lines it up.
         saves: By operand, the operands and results that its VJP reads. The default is every operand.
         fused_vjps: For a total, by the operands whose gradients are needed: an op that gives those times
             "grad_scale" and then the total, for less than the cost of two passes.
@@ -88,12 +91,15 @@ class Op:
 
     def __post_init__(self) -> None:
         assert OPS.setdefault(self.name, self) is self, f"there are two ops called {self.name}"
+        assert self.is_on_matrices or all(each.shape in _ROW_SHAPES for each in self.results), f"use {_ROW_SHAPES}"
 
     def __reduce__(self) -> tuple[Callable[[str], Op], tuple[str]]:
         return _op_named, (self.name,)
 
     def role(self, name: str) -> Role | str:
-        return self.operands[name] if name in self.operands else _ADDED_BY_BACKENDS[name]
+        role = self.operands.get(name, _ADDED_BY_BACKENDS.get(name))
+        assert role is not None, f"the op {self.name} has no operand {name!r}; declare it"
+        return role
 
     @property
     def is_on_matrices(self) -> bool:

@@ -1,6 +1,6 @@
 """Turns a function of one entry into an Op. The same few lines are compiled into the kernel, and run as the formula.
 
-Such a function is `function(m, x, **parameters)`. It may use arithmetic, comparisons, `abs` and the methods of `m`,
+Such a function is `function(m, x, **parameters)`. It may use `+ - * /`, comparisons, `abs` and the methods of `m`,
 a Maths. Its values are arrays in the formula and vectors in the kernel, which is why it cannot use `if` on them.
 """
 
@@ -47,7 +47,7 @@ class Maths:
         """A result near the top of the range, or above it, is only known to be huge."""
         return self.xp.exp(x)
 
-    def log1p(self, x: Array) -> Array:
+    def log1p_up_to_one(self, x: Array) -> Array:
         """For x from 0 to 1."""
         return self.xp.log1p(x)
 

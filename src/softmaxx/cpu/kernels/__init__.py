@@ -31,4 +31,5 @@ _MODULES: dict[type[kernels.Kernel], str] = {
 
 
 def exports(variant: Variant | MatrixVariant) -> Exports:
+    assert type(variant.kernel) in _MODULES, f"add {type(variant.kernel).__name__} to _MODULES in {__file__}"
     return importlib.import_module(f"{__name__}.{_MODULES[type(variant.kernel)]}").exports(variant)

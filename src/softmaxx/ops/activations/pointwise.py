@@ -195,7 +195,7 @@ def tanh_grad(x: Input[ArrayT], grad_output: ArrayLike = 1.0, *, out: ArrayT | N
 
 
 def softplus_of(m: Maths, x: Array, beta: Operand | None = None) -> Array:
-    excess = m.log1p(m.exp_neg_abs(x, beta))
+    excess = m.log1p_up_to_one(m.exp_neg_abs(x, beta))
     return m.maximum(x, 0.0) + (excess if beta is None else excess / beta)
 
 

@@ -52,7 +52,7 @@ class VectorMaths:
         anchor = x.full(rounder(x.dtype))
         return exp2(minimum(1e3, x), high_and_low(LOG2_E, x.dtype), anchor, self.tolerance, saturates=True)
 
-    def log1p(self, x: Value) -> Value:
+    def log1p_up_to_one(self, x: Value) -> Value:
         return log1p_up_to_one(x, self.tolerance)
 
     def tanh(self, x: Value) -> Value:
