@@ -1,5 +1,6 @@
 """Every op reaches its kernels under compilation, and no private interface of a framework is needed."""
 
+import functools
 import inspect
 
 import jax
@@ -23,7 +24,7 @@ LAYERS = {  # of vectors, a matrix and ids
     "rbf": lambda x, w, ids: act.rbf(x, w, 0.1),
     "nce": lambda x, w, ids: smx.nce_loss(x, w, ids, NOISE, 0 * ids[:, None] + 1, linear_bias=w[:, 0]),
     "sampled softmax": lambda x, w, ids: smx.sampled_softmax_loss(x, w, ids, NOISE, 6 - ids[:, None], reduction="none"),
-    "tree": lambda x, w, ids: TREE.loss(x, ids) * w[0, 0] + TREE.top_k(x, 2)[1] * 0,
+    "tree": lambda x, w, ids: TREE.loss(x, ids) * w[0, 0] + TREE.top_k((x > 0) * 1.0, 2)[1] * 0,
     "segment_softmax": lambda x, w, ids: smx.segment_softmax(x, ids) * w[0],
     "segment_log_softmax": lambda x, w, ids: smx.segment_log_softmax(x, ids) * w[0],
     "linear_cross_entropy": lambda x, w, ids: smx.linear_cross_entropy(x, w, ids, linear_bias=w[:, 0]),
@@ -60,6 +61,19 @@ def test_one_graph_of_kernels_serves_every_batch_size(layer, no_formula):
         with torch.compiler.set_stance("default" if rows == 9 else "fail_on_recompile"):
             found = value_and_gradients(compiled, *arguments(rows))
         assert_close(found, value_and_gradients(layer, *arguments(rows)))
+
+
+@pytest.mark.parametrize("dynamic", [True, None])
+def test_a_float_that_changes_under_compile(dynamic):
+    def annealed(x, w, ids, t):
+        loss = smx.linear_cross_entropy(x, w, ids, temperature=t, label_smoothing=t / 4)
+        return loss + act.softplus(act.rbf(x, w, t), t) + smx.sample(x, temperature=t, top_p=t / 1e6)[:, None]
+
+    torch.compiler.reset()
+    compiled = torch.compile(annealed, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for t in 0.5, 0.7:
+        found = [value_and_gradients(functools.partial(each, t=t), *arguments(9)) for each in (compiled, annealed)]
+        assert_close(*found)
 
 
 @every_layer

@@ -64,6 +64,32 @@ def test_gradients_of_special_rows():
     assert_allclose(jax.grad(lambda x: smx.logsumexp(x, 1).sum())(x)[1:3], [[0, 0, 0], [1, 0, 0]])
 
 
+CHECKED = {  # of a 2 x 3 array and a number above 0
+    "temperature": lambda x, t: smx.cross_entropy(x, [0, 2], temperature=t),
+    "check_finite": lambda x, t: smx.softmax(x * t, check_finite=True)[0, 0],
+    "linear": lambda x, t: smx.linear_cross_entropy(x, x, [0, 1], temperature=t),
+    "gamma and beta": lambda x, t: act.softplus(act.rbf(x, x / 2, t), t).sum(),
+}
+
+
+@pytest.mark.parametrize("function", CHECKED.values(), ids=CHECKED)
+def test_eager_derivatives_by_a_checked_value(function):
+    x = logits((2, 3), np.float64, 1)
+    expected = (function(x, 0.5001) - function(x, 0.4999)) / 0.0002
+    assert_allclose(jax.grad(function, 1)(jnp.asarray(x), 0.5), expected, 1e-3)
+    assert_allclose(jax.jacfwd(function, 1)(jnp.asarray(x), 0.5), expected, 1e-3)
+    with pytest.raises(ValueError, match="finite"):
+        jax.grad(function, 1)(jnp.asarray(x), nan)
+
+
+def test_the_gradient_of_a_trees_best_classes():
+    tree, x = smx.HierarchicalSoftmax([1, 2, 3], 3), jnp.asarray(logits((2, 3)))
+    tree.weight[:] = logits((2, 3), spread=0.3, seed=1)
+    expected = jax.grad(lambda x: tree.log_probs(x).max(-1).sum())(x)
+    for transform in jax.grad, lambda function: jax.jit(jax.grad(function)):
+        assert_allclose(transform(lambda x: tree.top_k(x, 1)[1].sum())(x), expected, 1e-5)
+
+
 def test_bad_labels():
     with pytest.raises(ValueError, match="target is 2"):
         smx.cross_entropy(jnp.zeros((1, 2)), jnp.array([2]))

@@ -90,7 +90,12 @@ def use(array: NDArray[np.float32], tensor: Tensor) -> None:
 def test_pickles_hold_only_public_names():
     noise = softmaxx.NoiseDistribution([1, 2])
     stored = noise, softmaxx.HierarchicalSoftmax([1, 2], 2), nn.HierarchicalSoftmax([1, 2], 2), nn.NCELoss(2, noise, 1)
-    assert set(re.findall(rb"softmaxx[.\w]*", pickle.dumps(stored, 2))) == {b"softmaxx", b"softmaxx.nn"}
+    stored += softmaxx.softmax, activations.relu, stored[1].loss_and_grad([[1.0, 2.0]], [0])
+    assert set(re.findall(rb"softmaxx[.\w]*", pickle.dumps(stored, 2))) == {
+        b"softmaxx",
+        b"softmaxx.nn",
+        b"softmaxx.activations",
+    }
 
 
 def test_the_reference_has_every_public_name():

@@ -1,5 +1,6 @@
 """What earlier releases stored must open, whole. The files in stored/ are theirs: never remake one."""
 
+import operator
 import pickle
 from pathlib import Path
 
@@ -74,6 +75,16 @@ def test_pickled_layers_open(state):
         assert_array_equal(tree.top_k([1.0, -2.0], 5)[0], np.argsort(-stored["log_probs"]))
     assert_allclose(noise.probs, np.sqrt(COUNTS) / np.sqrt(COUNTS).sum())
     assert_array_equal(noise.sample(50, rng=0), smx.NoiseDistribution(COUNTS, power=0.5).sample(50, rng=0))
+
+
+def test_pickled_functions_and_gradients_open():
+    functions, gradients = pickle.loads((STORED / "functions_0.3.0.pickle").read_bytes())
+    assert len(functions) > 50
+    for name, function in functions.items():
+        assert function is operator.attrgetter(name)(smx)
+    for each in gradients, pickle.loads(pickle.dumps(gradients)):
+        assert_allclose(each.weight.to_dense(), [[0.5, 1], [0, 0]])
+        assert each.weight.rows.tolist() == [0]
 
 
 def test_a_tree_file_of_version_1_opens():

@@ -28,11 +28,11 @@ from softmaxx.ops.output_layers.noise_losses import (
     sampled_softmax_loss_and_grad,
 )
 from softmaxx.ops.output_layers.sgd import sgd_step
+from softmaxx.ops.softmax.forward import log_softmax, softmax, softmax_and_logsumexp
 from softmaxx.ops.softmax.gradients import log_softmax_grad, softmax_grad
 from softmaxx.ops.softmax.is_distribution import is_distribution
 from softmaxx.ops.softmax.logsumexp import logsumexp
 from softmaxx.ops.softmax.segments import segment_log_softmax, segment_logsumexp, segment_softmax
-from softmaxx.ops.softmax.softmax import log_softmax, softmax, softmax_and_logsumexp
 from softmaxx.ops.threading import get_num_threads, set_num_threads
 
 __version__ = "0.3.0"

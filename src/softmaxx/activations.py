@@ -1,5 +1,6 @@
 """The classic activations. NAME_grad(x, grad_output, ...) gives each one's gradients without autograd."""
 
+from softmaxx import pickling
 from softmaxx.ops.activations.linear import linear, linear_grad
 from softmaxx.ops.activations.maxout import maxout, maxout_grad
 from softmaxx.ops.activations.pointwise import (
@@ -50,3 +51,4 @@ __all__ = [
     "tanh",
     "tanh_grad",
 ]
+pickling.store_under_public_names(globals())

@@ -1,28 +1,34 @@
-"""Keeps pickles opening when classes move. A public class is stored under its public name, which never changes."""
+"""Keeps pickles opening when code moves. Classes and functions are stored under their public names, which stay."""
 
 import sys
 import types
-from collections.abc import Mapping
+from typing import Any
 
-from softmaxx.ops.decoding.generation import LogitsFilter
-from softmaxx.ops.decoding.token_stats import TokenStats
-from softmaxx.ops.output_layers.hierarchical import HierarchicalSoftmax
+from softmaxx.cpu.runtime.threads import ThreadConfig
 from softmaxx.ops.output_layers.huffman import Tree
-from softmaxx.ops.output_layers.noise import NoiseDistribution
 
-_MOVED = {  # the modules that version 0.3.0's pickles name
-    "softmaxx.ops.hierarchical": HierarchicalSoftmax,
-    "softmaxx.ops.huffman": Tree,
-    "softmaxx.ops.noise": NoiseDistribution,
-    "softmaxx.ops.token_stats": TokenStats,
-    "softmaxx.generation": LogitsFilter,
+_MOVED = {  # by public module, the modules that version 0.3.0's pickles name for its contents
+    "softmaxx": """generation cpu.sparse ops.calibration ops.cross_entropy ops.distributions ops.gradients
+        ops.hierarchical ops.information ops.linear_cross_entropy ops.logsumexp ops.noise ops.running ops.sampled
+        ops.sampling ops.segments ops.softmax ops.token_stats ops.updates""",
+    "softmaxx.activations": "ops.activations ops.linear ops.maxout ops.rbf",
 }
-for _name, _class in _MOVED.items():
-    setattr(sys.modules.setdefault(_name, types.ModuleType(_name)), _class.__name__, _class)
 
 
-def store_under_public_names(namespace: Mapping[str, object]) -> None:
-    """For the classes of ours that a public module's `globals()` holds."""
-    for value in namespace.values():
-        if isinstance(value, type) and value.__module__.startswith("softmaxx."):
-            value.__module__ = str(namespace["__name__"])
+def _alias(module: str, names: dict[str, object]) -> None:
+    namespace = vars(sys.modules.setdefault(f"softmaxx.{module}", types.ModuleType(f"softmaxx.{module}")))
+    namespace.update(names | namespace)
+
+
+_alias("ops.huffman", {"Tree": Tree})
+_alias("cpu.threads", {"Crew": ThreadConfig})
+
+
+def store_under_public_names(namespace: dict[str, Any]) -> None:
+    """For what a public module's `globals()` exports."""
+    exported = {name: namespace[name] for name in namespace["__all__"]}
+    for value in exported.values():
+        if getattr(value, "__module__", "").startswith("softmaxx."):
+            value.__module__ = namespace["__name__"]
+    for module in _MOVED.get(namespace["__name__"], "").split():
+        _alias(module, exported)

@@ -24,7 +24,7 @@ from softmaxx.core.dtypes import check_real, dtype_name, float_type, numpy_dtype
 from softmaxx.core.op import Op
 from softmaxx.files import written_whole
 from softmaxx.ops import checks
-from softmaxx.ops.softmax.softmax import LOG_SOFTMAX, SOFTMAX
+from softmaxx.ops.softmax.forward import LOG_SOFTMAX, SOFTMAX
 
 BLOCK_ENTRIES = 1 << 22
 MOST_PRINTED = 10_000

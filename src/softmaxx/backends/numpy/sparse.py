@@ -63,8 +63,14 @@ class SparseRows:
     def __repr__(self) -> str:
         return f"SparseRows(rows={self.rows!r}, values={self.values!r}, shape={self.shape})"
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return from_pairs, (self._backend, self.shape, *self._summed)
+    def __getstate__(self) -> dict[str, object]:
+        summed = from_pairs(self._backend, self.shape, *self._summed)
+        return {name: value for name, value in vars(summed).items() if name != "_backend"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        from softmaxx.backends.numpy.backend import BACKEND  # it imports this module
+
+        vars(self).update(state, _backend=BACKEND)
 
     def to_dense(self) -> ndarray:
         dense = np.zeros(self.shape, self._vectors.dtype)

@@ -24,7 +24,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 
 class TorchBackend(TensorArrays):
-    has_sparse_gradients = True
+    has_sparse_gradients = has_tape = True
 
     def apply(
         self,

@@ -118,9 +118,10 @@ class _Arguments(NamedTuple):
     def of(x: object, centers: object, gamma: object) -> "_Arguments":
         layer = Layer.of(x=x, centers=centers)
         operands, count = checks.positive("gamma", layer.by_class("gamma", gamma), layer.vectors), layer.matrix.shape[0]
-        if (shape := tuple(getattr(operands.get("gamma"), "shape", ()))) not in ((), (count,)):
+        given = operands.get("gamma", 1.0)
+        if not isinstance(given, float) and (shape := tuple(given.shape)) not in ((), (count,)):
             raise ValueError(f"gamma has shape {shape}; pass a scalar, or one for each of the {count} centres")
-        backend, dtype, extreme, scale = layer.backend, layer.types()[1], _extreme(operands.get("gamma", 1.0)), 1.0
+        backend, dtype, extreme, scale = layer.backend, layer.types()[1], _extreme(given), 1.0
         arrays = [backend.cast(each, "float64" if extreme else dtype) for each in (layer.vectors, layer.matrix)]
         if is_extreme(extreme) and not backend.has_float64(layer.vectors):
             scale = 2.0 ** (32 if extreme > 1 else -32)

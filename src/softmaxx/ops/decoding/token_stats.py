@@ -16,8 +16,8 @@ from softmaxx.ops.losses.cross_entropy_ops import CROSS_ENTROPY
 from softmaxx.ops.losses.information import ENTROPY
 from softmaxx.ops.losses.reductions import LOSSES
 from softmaxx.ops.softmax.formula import distribution, ranking
+from softmaxx.ops.softmax.forward import LOGSUMEXP_GRAD
 from softmaxx.ops.softmax.gradients import temperature_vjp
-from softmaxx.ops.softmax.softmax import LOGSUMEXP_GRAD
 
 
 class TokenStats(NamedTuple, Generic[ArrayT]):

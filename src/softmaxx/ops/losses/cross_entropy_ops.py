@@ -13,8 +13,8 @@ from softmaxx.core.types import Array, Operand, Reduction
 from softmaxx.ops.elementwise import Maths, fused
 from softmaxx.ops.losses.reductions import OPERANDS, LossOps, Terms, Vjps, loss_ops, mean_factor, scaled_vjp
 from softmaxx.ops.softmax.formula import distribution, read_logits
+from softmaxx.ops.softmax.forward import LOG_SOFTMAX
 from softmaxx.ops.softmax.gradients import temperature_vjp
-from softmaxx.ops.softmax.softmax import LOG_SOFTMAX
 
 
 def is_ignored(labels: Array, ignore_index: Operand) -> Array:

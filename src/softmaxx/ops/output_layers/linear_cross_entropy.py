@@ -58,7 +58,7 @@ class _Tiles:
 
     def apply(self, op: Op, logits: Array, tile: Any, out: Array | None = None) -> Any:
         own = {
-            name: each[tile] if name in _BY_ROW and getattr(each, "ndim", 0) > 0 else each
+            name: each[tile] if name in _BY_ROW and not isinstance(each, float) and each.ndim > 0 else each
             for name, each in self.operands.items()
         }
         return self.backend.apply(op, logits, own, axis=-1, out=out)
@@ -205,9 +205,9 @@ def _arguments(
     )
     operands = checks.present(matrix=matrix, bias=bias) | target_operands(aim, has_labels, ignore_index, smoothing)
     operands |= checks.positive("temperature", layer.by_row("temperature", temperature), x)
-    if getattr(given := operands.get("temperature"), "ndim", 0):
-        is_column = tuple(given.shape) == (*layer.batch_shape, 1)  # type: ignore[union-attr]
-        operands["temperature"] = layer.flattened("temperature", given[..., 0] if is_column else given)  # type: ignore[index]
+    if not isinstance(given := operands.get("temperature", 1.0), float) and given.ndim:
+        is_column = tuple(given.shape) == (*layer.batch_shape, 1)
+        operands["temperature"] = layer.flattened("temperature", given[..., 0] if is_column else given)
     if weight is not None:
         operands["weight"] = backend.as_matrix_operand("weight", layer.by_class("weight", weight), x)
         if (shape := tuple(operands["weight"].shape)) != (classes,):

@@ -15,7 +15,7 @@ from softmaxx.core.op import Op, Result
 from softmaxx.core.types import Array, ArrayLike, Rng, Shape, Shaped
 from softmaxx.ops import checks
 from softmaxx.ops.output_layers.counts import checked_counts
-from softmaxx.ops.softmax.softmax import log_softmax
+from softmaxx.ops.softmax.forward import log_softmax
 
 if TYPE_CHECKING:
     from pandas import Index

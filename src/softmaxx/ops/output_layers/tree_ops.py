@@ -37,8 +37,14 @@ def _log_probs(context: Context, x: Array, matrix: Array, inner_slots: Array, le
     return (backend.take_rows(xp.concatenate(levels), leaf_slots) if levels else reached).T
 
 
-def _top_k(context: Context, x: Array, matrix: Array, children: Array, **slots: Array) -> list[Array]:
-    stats = token_stats(_log_probs(context, x, matrix, **slots), top_k=context.options.picks)
+def _top_k(
+    context: Context, x: Array, matrix: Array, children: Array, ids: Array | None = None, **slots: Array
+) -> list[Array]:
+    """A backward pass gives the `ids` that the kernel found, which rounding may have ordered otherwise."""
+    logs = _log_probs(context, x, matrix, **slots)
+    if ids is not None:
+        return [ids, context.backend.take_along_rows(logs, context.xp.clip(ids, 0, None))]
+    stats = token_stats(logs, top_k=context.options.picks)
     assert stats.top_ids is not None and stats.top_log_probs is not None
     return [context.xp.where(stats.top_log_probs == stats.top_log_probs, stats.top_ids, -1), stats.top_log_probs]
 
@@ -80,8 +86,9 @@ def log_probs(layer: Layer, tree: Tree) -> Array:
 
 
 def _walk(op: Op, layer: Layer, tree: Tree, picks: int, operands: Operands) -> tuple[Array, ...]:
-    backend = layer.backend
-    x, matrix = backend.stop_gradient(layer.promoted_vectors()), backend.stop_gradient(layer.matrix)
+    backend, x, matrix = layer.backend, layer.promoted_vectors(), layer.matrix
+    if op is _SAMPLE or backend.has_tape:  # JAX would take a missing gradient for 0, so there the formula gives it
+        x, matrix = backend.stop_gradient(x), backend.stop_gradient(matrix)
     if tree.classes == 1:  # there is no node to open
         zeros = backend.xp.stack([backend.arange(x.shape[0], x) * 0] * picks, 1)
         return zeros, backend.cast(zeros, backend.dtype_of(x))

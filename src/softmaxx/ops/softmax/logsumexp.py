@@ -13,7 +13,7 @@ from softmaxx.core.types import Array, ArrayLike, ArrayT, AxisLike, DTypeLike, I
 from softmaxx.ops import checks
 from softmaxx.ops.elementwise import Maths, fused
 from softmaxx.ops.softmax.formula import LOGIT_OPERANDS, distribution, read_logits
-from softmaxx.ops.softmax.softmax import LOGSUMEXP, ROW_TOTAL, family_op, logit_operands, logsumexp_vjp
+from softmaxx.ops.softmax.forward import LOGSUMEXP, ROW_TOTAL, family_op, logit_operands, logsumexp_vjp
 
 
 def _signed_logsumexp(rows: Rows, x: Array, b: Operand | None = None, **operands: Any) -> list[Array]:

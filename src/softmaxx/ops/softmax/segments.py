@@ -2,7 +2,7 @@
 
 from softmaxx.backends.dispatch import backend_of
 from softmaxx.core.types import ArrayLike, ArrayT, Input
-from softmaxx.ops.softmax.softmax import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
+from softmaxx.ops.softmax.forward import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
 
 
 def segment_softmax(x: Input[ArrayT], segment_ids: ArrayLike) -> ArrayT:
