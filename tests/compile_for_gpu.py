@@ -14,7 +14,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import softmaxx as smx
-from softmaxx.backends import plans
 from softmaxx.backends.torch import cpu, gpu
 
 
@@ -33,7 +32,7 @@ def with_options(function, x, *arguments, **options):
 
 
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
-SHARED_BYTES = {80: [163 << 10, 99 << 10], 90: [227 << 10]}  # cards of 8.6 and 8.9 run code for 8.0, with less
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 CALLS = {
     "operands that lie differently": lambda: smx.softmax(blank(1024, 4096), 0, bias=blank(1024, 1)),
     "short rows": lambda: smx.softmax(blank(100_000, 10)),
@@ -54,7 +53,6 @@ CALLS = {
         blank(600, 1000, dtype=F64), blank(600, 1000), reduction="none"
     ),
 }
-_run = triton.JITFunction.run
 
 
 def resources(kernel):
@@ -70,26 +68,23 @@ def resources(kernel):
     return f"{kernel.metadata.num_warps} warps, {registers} registers, {spilled} spilled, {max(widths)}-bit loads"
 
 
-def main(capability, shared_bytes):
-    target = GPUTarget("cuda", capability, 32)
+def main(capability):
+    target, run = GPUTarget("cuda", capability, 32), triton.JITFunction.run
     card = types.SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(card)
-    gpu.chip, cpu.prepare = lambda device: (132, shared_bytes), lambda call, values: None
+    gpu.chip, cpu.prepare = lambda device: (132, SHARED_BYTES[capability]), lambda call, values: None
 
     def compile_only(function, *arguments, warmup, **options):
-        kernel = _run(function, *arguments, warmup=True, **options)
-        assert kernel.metadata.shared <= shared_bytes, name
+        kernel = run(function, *arguments, warmup=True, **options)
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], name
         print(f"{name}: {function.__name__}, {resources(kernel)}")
 
     triton.JITFunction.run = compile_only
-    plans.PLANS.clear()
     for name, call in CALLS.items():  # noqa: B007
         call()
 
 
 if __name__ == "__main__":
-    for limit in SHARED_BYTES[int(sys.argv[1])]:
-        print(f"with {limit >> 10} kB of shared memory")
-        main(int(sys.argv[1]), limit)
+    main(int(sys.argv[1]))

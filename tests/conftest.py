@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, settings
 import softmaxx
 
 os.environ["DASK_SCHEDULER"] = "synchronous"
-# The tests' programs are tiny, so the time goes to compiling them. These leave the graph passes on.
+# The tests' programs are tiny, so compiling them is most of the time. Turn off only machine-code optimisation.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if any(each.version.startswith("0.10.") for each in importlib.metadata.distributions(name="jaxlib")):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"  # later releases abort on this flag

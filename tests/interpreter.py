@@ -21,6 +21,7 @@ from softmaxx.gpu import calls
 
 CHIP = 1, 227 << 10  # so few multiprocessors that small batches fill the chip, and lone rows still split
 _cast, _numpy_type = interpreter.InterpreterBuilder.cast_impl, functools.cache(interpreter._get_np_dtype)
+_init_block_type_slowly, _block_types = core.block_type.__init__, {}
 
 
 def _fma(builder, a, b, c):
@@ -59,12 +60,12 @@ def _init_tensor(tensor, handle, kind):
     tensor.shape, tensor.numel = _constant_shape(tuple(kind.shape) if kind.is_block() else ())
 
 
-def _init_block_type(kind, element, shape, init=core.block_type.__init__, known={}):  # noqa: B006
+def _init_block_type(kind, element, shape):
     key = element.name, *map(int, shape)
-    if key not in known:
-        init(kind, element, shape)
-        known[key] = vars(kind).copy()
-    vars(kind).update(known[key])
+    if key not in _block_types:
+        _init_block_type_slowly(kind, element, shape)
+        _block_types[key] = vars(kind).copy()
+    vars(kind).update(_block_types[key])
 
 
 def _cache_bookkeeping(monkeypatch):

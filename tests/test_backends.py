@@ -24,7 +24,7 @@ LAYERS = {  # of vectors, a matrix and ids
     "rbf": lambda x, w, ids: act.rbf(x, w, 0.1),
     "nce": lambda x, w, ids: smx.nce_loss(x, w, ids, NOISE, 0 * ids[:, None] + 1, linear_bias=w[:, 0]),
     "sampled softmax": lambda x, w, ids: smx.sampled_softmax_loss(x, w, ids, NOISE, 6 - ids[:, None], reduction="none"),
-    "tree": lambda x, w, ids: TREE.loss(x, ids) * w[0, 0] + TREE.top_k((x > 0) * 1.0, 2)[1] * 0,
+    "tree": lambda x, w, ids: TREE.loss(x, ids) * w[0, 0] + TREE.top_k((x > 0) * 1.0, 2)[1].sum(),
     "segment_softmax": lambda x, w, ids: smx.segment_softmax(x, ids) * w[0],
     "segment_log_softmax": lambda x, w, ids: smx.segment_log_softmax(x, ids) * w[0],
     "linear_cross_entropy": lambda x, w, ids: smx.linear_cross_entropy(x, w, ids, linear_bias=w[:, 0]),

@@ -34,7 +34,7 @@ def gpu(request, monkeypatch):
     return BACKENDS["gpu"]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 86, 90])
 def test_every_kernel_compiles(capability, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]

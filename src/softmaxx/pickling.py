@@ -16,6 +16,7 @@ _MOVED = {  # by public module, the modules that version 0.3.0's pickles name fo
 
 
 def _alias(module: str, names: dict[str, object]) -> None:
+    """Let pickle find `names` in that module of ours. One that still exists keeps its own names."""
     namespace = vars(sys.modules.setdefault(f"softmaxx.{module}", types.ModuleType(f"softmaxx.{module}")))
     namespace.update(names | namespace)
 

@@ -30,7 +30,7 @@ class Backend(abc.ABC, Generic[T]):
     xp: ModuleType = np  # use only what NumPy, PyTorch and JAX spell alike; the rest has methods here
     has_labels = False
     has_sparse_gradients = False
-    has_tape = False  # a result that has a gradient must be detached for some uses, as in PyTorch
+    has_tape = False  # autograd records each call as it runs, as in PyTorch
 
     # Running ops
 

@@ -91,7 +91,8 @@ class Op:
 
     def __post_init__(self) -> None:
         assert OPS.setdefault(self.name, self) is self, f"there are two ops called {self.name}"
-        assert self.is_on_matrices or all(each.shape in _ROW_SHAPES for each in self.results), f"use {_ROW_SHAPES}"
+        for name, shape, *_ in self.results:
+            assert self.is_on_matrices or shape in _ROW_SHAPES, f"{name} has shape {shape!r}; use one of {_ROW_SHAPES}"
 
     def __reduce__(self) -> tuple[Callable[[str], Op], tuple[str]]:
         return _op_named, (self.name,)

@@ -13,7 +13,8 @@ from softmaxx.core.validation import raise_unless
 
 def assert_all(is_valid: Array, values: Array, message: str, is_required: bool) -> Array:
     """See Backend.assert_all."""
-    values = jax.lax.stop_gradient(values) if private.is_traced(values) else values  # eager autodiff wraps only these
+    if private.is_traced(values):  # under `grad` outside `jit`, `values` is a tracer while `is_valid` is concrete
+        values = jax.lax.stop_gradient(values)
     if not private.is_traced(is_valid) and not private.is_traced(values):
         is_on_cpu = all(device.platform == "cpu" for device in is_valid.devices())
         return _check(is_valid, values, message=message)[0] if is_on_cpu or is_required else is_valid

@@ -121,7 +121,7 @@ class NumpyBackend(Backend[Any]):
     def run_in_place(self, kernel: MatrixKernel, out: ndarray, **operands: ndarray | float) -> None:
         """Update `out` from plain operands that fit it and share no memory with it.
 
-        This skips an Op's checks, since a sparse gradient has a new shape, and so needs a new plan, at most steps.
+        A sparse gradient's shape changes from step to step, so its plans must be cheap to make: they skip Op's checks.
         """
         if not out.size:
             return

@@ -85,10 +85,13 @@ def log_probs(layer: Layer, tree: Tree) -> Array:
     )
 
 
+def _detached(layer: Layer) -> Layer:
+    stop_gradient = layer.backend.stop_gradient
+    return layer._replace(vectors=stop_gradient(layer.vectors), matrix=stop_gradient(layer.matrix))
+
+
 def _walk(op: Op, layer: Layer, tree: Tree, picks: int, operands: Operands) -> tuple[Array, ...]:
     backend, x, matrix = layer.backend, layer.promoted_vectors(), layer.matrix
-    if op is _SAMPLE or backend.has_tape:  # JAX would take a missing gradient for 0, so there the formula gives it
-        x, matrix = backend.stop_gradient(x), backend.stop_gradient(matrix)
     if tree.classes == 1:  # there is no node to open
         zeros = backend.xp.stack([backend.arange(x.shape[0], x) * 0] * picks, 1)
         return zeros, backend.cast(zeros, backend.dtype_of(x))
@@ -102,8 +105,10 @@ def _walk(op: Op, layer: Layer, tree: Tree, picks: int, operands: Operands) -> t
 
 
 def top_k(layer: Layer, tree: Tree, count: int) -> tuple[Array, ...]:
+    """PyTorch's results are detached. In JAX that would silently give a gradient of 0, so there they have their own."""
+    layer = _detached(layer) if layer.backend.has_tape else layer
     return _walk(_TOP_K, layer, tree, count, _tables(layer, tree, "inner_slots", "leaf_slots"))
 
 
 def sample(layer: Layer, tree: Tree, draws: int, rng: Rng) -> Array:
-    return _walk(_SAMPLE, layer, tree, draws, {"seed": layer.backend.uniforms((), rng, layer.vectors)})[0]
+    return _walk(_SAMPLE, _detached(layer), tree, draws, {"seed": layer.backend.uniforms((), rng, layer.vectors)})[0]
