@@ -20,7 +20,7 @@ LAYERS = {  # in each package, a part may import only those before it
     "": "files interrupts core cpu gpu backends ops pickling activations nn cli",
     "cpu": "compiler runtime math tiling kernels",
     "cpu.kernels": "softmax losses decoding activations output_layers",
-    "backends": "inputs groups base formulas vjp batching plans numpy torch dispatch jax dask labelled",
+    "backends": "inputs groups base formulas integers vjp batching plans numpy torch dispatch jax dask labelled",
     "ops": "checks threading elementwise layer_labels layers softmax activations losses decoding output_layers",
 }
 

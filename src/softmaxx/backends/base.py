@@ -171,6 +171,10 @@ class Backend(abc.ABC, Generic[T]):
     def arange(self, count: int, like: T) -> T:
         return self.xp.arange(count)
 
+    def amax(self, values: Any, axes: Shape) -> T:
+        """It keeps the axes."""
+        return values.max(axis=axes, keepdims=True)
+
     def stop_gradient(self, array: T) -> T:
         return array
 

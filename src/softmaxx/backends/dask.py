@@ -11,7 +11,7 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from numpy.typing import DTypeLike
 
-from softmaxx.backends import formulas, groups
+from softmaxx.backends import formulas, groups, integers
 from softmaxx.backends.base import Backend
 from softmaxx.backends.inputs import as_array
 from softmaxx.backends.numpy.backend import NumpyBackend
@@ -60,6 +60,8 @@ class DaskBackend(Backend[da.Array]):
             raise TypeError("out is given, but a Dask array cannot be written in place; leave it out, or see da.store")
         call = Call(op, ("x", *operands), axis, dtype, keepdims, options)
         values = [x, *(self.asarray_like(name, value, x) for name, value in operands.items())]
+        if integers.may_round(self, call, values):
+            return integers.apply_shifted(self, call, values)
         specs = formulas.specs_of(self, call, values)
         geometry = shapes.infer(call, specs, "float64")
         arrays = {

@@ -37,7 +37,7 @@ class Rows(Context):
         return self.xp.sum(values, axis=self.axes, keepdims=True) if self.axes else values
 
     def max(self, values: Array) -> Array:
-        return self.xp.amax(values, axis=self.axes, keepdims=True) if self.axes else values
+        return self.backend.amax(values, self.axes) if self.axes else values
 
     def broadcast(self, per_row: Array) -> Array:
         """A number for each row, in a form that broadcasts against the entries."""

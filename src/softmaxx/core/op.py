@@ -68,6 +68,7 @@ class Op:
         saves: By operand, the operands and results that its VJP reads. The default is every operand.
         fused_vjps: For a total, by the operands whose gradients are needed: an op that gives those times
             "grad_scale" and then the total, for less than the cost of two passes.
+        logits: The operands that only a softmax reads, so that shifting a row changes no result but "logsumexp".
         chunked: How it works on rows that are cut into chunks, as in Dask.
     """
 
@@ -82,6 +83,7 @@ class Op:
     vjps: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
     saves: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     fused_vjps: Mapping[tuple[str, ...], Op] = dataclasses.field(default_factory=dict)
+    logits: tuple[str, ...] = ()
     chunked: Chunked | None = None
     x_name: str = "x"  # in error messages
     computes_in_float64: bool = False

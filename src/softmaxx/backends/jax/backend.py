@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from softmaxx.backends import integers
 from softmaxx.backends.dispatch import NUMPY, peek
 from softmaxx.backends.jax import primitive
 from softmaxx.backends.jax.arrays import JaxArrays, put_beside
@@ -28,8 +29,10 @@ class JaxBackend(JaxArrays):
         if out is not None:
             raise TypeError("out is given, but a JAX array cannot change; leave it out")
         call = Call(op, ("x", *operands), axis, dtype and jax.dtypes.canonicalize_dtype(dtype).name, keepdims, options)
-        values = [self.asarray_like(name, value, x) for name, value in operands.items()]
-        results = primitive.evaluate(self, call, [x, *values])
+        values = [x, *(self.asarray_like(name, value, x) for name, value in operands.items())]
+        if integers.may_round(self, call, values):
+            return integers.apply_shifted(self, call, values)
+        results = primitive.evaluate(self, call, values)
         return tuple(results) if len(results) > 1 else results[0]
 
     def apply_to_groups(self, op: Op, x: Array, segment_ids: object) -> Array:

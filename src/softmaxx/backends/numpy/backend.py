@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from softmaxx.backends import formulas, plans
+from softmaxx.backends import formulas, integers, plans
 from softmaxx.backends.base import Backend
 from softmaxx.backends.inputs import as_array, real_array, unmask
 from softmaxx.backends.numpy import sparse
@@ -181,6 +181,10 @@ class NumpyBackend(Backend[Any]):
     def take_rows(self, table: ndarray, ids: ndarray, is_sparse: bool = False) -> ndarray:
         return table.take(ids, 0) if table.flags.c_contiguous else table[ids]  # take would copy any other whole
 
+    def segment_max(self, values: ndarray, ids: ndarray, count: int) -> ndarray:
+        np.maximum.at(tops := np.full((count, *values.shape[1:]), -np.inf), ids, values)
+        return tops
+
     def unpermute(self, values: ndarray, order: ndarray) -> ndarray:
         result = np.empty(values.shape, values.dtype)
         if values.size:  # NumPy moves a row several times faster as one item
@@ -217,19 +221,28 @@ def _unflattened(fields: Key) -> list[ArrayLayout]:
 
 def _plan(key: Key) -> Entry:
     op, axis, dtype, keepdims, options, config = key[:6]
-    arrays = _unflattened(key[6:])
+    arrays, config = _unflattened(key[6:]), ThreadConfig(config) if type(config) is int else config
     inputs = [each for each in arrays if each.name != "out"]
     call, plan = Call(op, tuple(each.name for each in inputs), axis, dtype, keepdims, options), None
     if op.kernel is not None and not any(each.dtype.hasobject for each in inputs):
-        plan = plans.plan_for_cpu(call, arrays, "float64", ThreadConfig(config) if type(config) is int else config)
+        plan = plans.plan_for_cpu(call, arrays, "float64", config)
     if plan is None:
         return plans.remember(key, (None, None))
     (launch, results), has_out = plans.with_own_scratch(call, plan), len(arrays) > len(inputs)
     launch = launch or functools.partial(_fill_empty, op)
     allocators = [allocator(shape, dtype, strides) for _, shape, strides, dtype in results[has_out:]]
-    if len(results) == 1 and not has_out and results[0].shape:
-        return plans.remember(key, (launch, allocators[0]))
-    return plans.remember(key, (functools.partial(_allocate_and_launch, launch, allocators, has_out), None))
+    run = functools.partial(_allocate_and_launch, launch, allocators, has_out)
+    if any(each.name in op.logits and each.dtype.kind in "iu" for each in inputs):
+        return plans.remember(key, (functools.partial(_run_on_integers, NumpyBackend(config), call, run), None))
+    is_lone_array = len(results) == 1 and not has_out and results[0].shape
+    return plans.remember(key, (launch, allocators[0]) if is_lone_array else (run, None))
+
+
+def _run_on_integers(backend: NumpyBackend, call: Call, run: Callable[..., Any], *arrays: ndarray) -> Any:
+    values, out = arrays[: len(call.names)], arrays[len(call.names) :]
+    if integers.may_round(backend, call, values):
+        return integers.apply_shifted(backend, call, values, *out)
+    return run(*arrays)
 
 
 def _allocate_and_launch(

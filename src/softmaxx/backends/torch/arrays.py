@@ -162,6 +162,9 @@ class TensorArrays(Backend[Tensor]):
     def arange(self, count: int, like: Tensor) -> Tensor:
         return _moved(torch.arange(count, device=like.device), like)
 
+    def amax(self, values: Tensor, axes: Shape) -> Tensor:
+        return values.amax(axes, keepdim=True)
+
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from softmaxx.backends import formulas
+from softmaxx.backends import formulas, integers
 from softmaxx.backends.numpy.backend import clobbers
 from softmaxx.backends.plans import PLANS
 from softmaxx.backends.torch import autograd, cpu, launch, operator, private, sparse
@@ -64,6 +64,10 @@ class TorchBackend(TensorArrays):
         if x.is_cuda and op.autocasts and dtype is out is None and x.dtype in _HALVES:
             dtype = "float32" if torch.is_autocast_enabled("cuda") else None
         call, values = Call(op, ("x", *operands), axis, dtype, keepdims, options), (x, *operands.values())
+        if len(op.logits) > x.is_floating_point():  # some logits may be integers
+            values = self._converted(call, values)
+            if integers.may_round(self, call, values):
+                return integers.apply_shifted(self, call, values, out)
         if out is not None:
             results = self._evaluate_into(out, call, self._converted(call, values))
         else:

@@ -27,9 +27,8 @@ _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
 def _op(name: str, formula: Callable[..., list[Array]], *results: Result, **fields: Any) -> Op:
     operands = filters.OPERANDS | {"draws": Role.PER_ROW, "uniforms": Role.LISTS}
     results += (Result("fault", "total", "loss"),)  # whether any row has nothing to draw
-    return Op(
-        name, operands, results, formula=formula, kernel=kernels.Sampling(), x_name="logits", mixes_rows=True, **fields
-    )
+    fields |= dict(kernel=kernels.Sampling(), logits=("x",), x_name="logits", mixes_rows=True)
+    return Op(name, operands, results, formula=formula, **fields)
 
 
 def _filter_logits(rows: Rows, x: Array, **operands: Any) -> list[Array]:

@@ -67,6 +67,7 @@ _OPS = {
         formula=_formula,
         kernel=kernels.TokenStats(),
         vjps={} if has_best else {"x": _vjp, "temperature": temperature_vjp},
+        logits=("x",),
         x_name="logits",
     )
     for has_target in (False, True)

@@ -46,6 +46,8 @@ def fit_temperature(logits: ArrayLike, labels: ArrayLike) -> float:
         labels = checks.class_positions("labels", labels, labelled.whole, -1)[0] if rank > 1 else labels
         labels = labelled.align("labels", labels, range(max(1, rank - 1)))
     logits, labels = _checked(checks.host_array("logits", logits), checks.host_array("labels", labels))
+    if logits.dtype.kind in "iu":  # subtract before rounding; as unsigned numbers, no difference overflows
+        logits = -(logits.max(-1, keepdims=True).astype(np.uint64) - logits.astype(np.uint64)).astype(np.float64)
     counts = labels != IGNORED
     at_labels = np.take_along_axis(logits, np.where(counts, labels, 0)[..., None], -1)[..., 0]
     tops, at_labels = (each[counts].astype(np.float64) for each in (logits.max(-1), at_labels))

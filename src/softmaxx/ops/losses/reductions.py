@@ -106,6 +106,7 @@ def loss_ops(
     """By reduction. `vjps_for` gives those of the operands besides x and "sample_weight"."""
     ops: dict[Reduction, LossOps] = {}
     roles = OPERANDS | dict(operands)
+    logits = "x", *(name for name, role in operands.items() if role is Role.MATCHING)
 
     def ops_for(reduction: Reduction) -> LossOps:
         is_total, weights, prefix = (
@@ -116,7 +117,7 @@ def loss_ops(
         formula = functools.partial(_row_formula, terms_of)
         formula = functools.partial(_total_formula, ops["none"], weights) if is_total else formula
         shared: dict[str, Any] = dict(
-            kernel=kernel_for(reduction), x_name=x_name, mixes_rows=is_total, is_composite=is_total
+            kernel=kernel_for(reduction), logits=logits, x_name=x_name, mixes_rows=is_total, is_composite=is_total
         )
 
         def op(suffix: str, results: tuple[Result, ...], **fields: Any) -> Op:

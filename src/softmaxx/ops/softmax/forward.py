@@ -81,6 +81,7 @@ def family_op(
         kernel=kernel,
         vjps={"x": vjp, "bias": vjp, "temperature": temperature_vjp},
         saves={"x": saves, "bias": saves, "temperature": (*saves, "x", "bias")},
+        logits=() if kernel.output == "logsumexp" else ("x",),
         chunked=ChunkedSoftmax(gives_logs=kernel.output == "logs"),
         autocasts=True,
     )
