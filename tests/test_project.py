@@ -17,11 +17,12 @@ from softmaxx.ops.activations import pointwise
 
 ROOT = Path(__file__).parents[1]
 LAYERS = {  # in each package, a part may import only those before it
-    "": "files interrupts core cpu gpu backends ops pickling activations nn cli",
+    "": "files interrupts core cpu gpu backends ops pickling activations nn huggingface cli",
     "cpu": "compiler runtime math tiling kernels",
-    "cpu.kernels": "softmax losses decoding activations output_layers",
+    "cpu.kernels": "softmax losses decoding activations output_layers attention",
     "backends": "inputs groups base formulas integers vjp batching plans numpy torch dispatch jax dask labelled",
-    "ops": "checks threading elementwise layer_labels layers softmax activations losses decoding output_layers",
+    "ops": "checks threading elementwise layer_labels layers softmax activations losses decoding output_layers "
+    "attention",
 }
 
 

@@ -2,6 +2,7 @@
 
 from softmaxx import activations, pickling
 from softmaxx.backends.numpy.sparse import SparseRows
+from softmaxx.ops.attention.functions import AttentionGradients, attention, attention_grad
 from softmaxx.ops.decoding.generation import LogitsFilter, generate
 from softmaxx.ops.decoding.sampling import filter_logits, sample
 from softmaxx.ops.decoding.token_stats import TokenStats, token_stats
@@ -37,6 +38,7 @@ from softmaxx.ops.threading import get_num_threads, set_num_threads
 
 __version__ = "0.3.0"
 __all__ = [
+    "AttentionGradients",
     "HierarchicalSoftmax",
     "LayerGradients",
     "LogitsFilter",
@@ -44,6 +46,8 @@ __all__ = [
     "SparseRows",
     "TokenStats",
     "activations",
+    "attention",
+    "attention_grad",
     "cross_entropy",
     "cross_entropy_and_grad",
     "distillation_loss",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -85,6 +85,10 @@ class Backend(abc.ABC, Generic[T]):
             return [x, *others], result
         return [each if each is None else self.cast(each, compute) for each in (x, *others)], result
 
+    def autocast_type(self, like: T) -> str | None:
+        """The type that products are being cast to, if any."""
+        return None
+
     def _matmul_types(self, compute: str, result: str, like: T) -> tuple[str, str]:
         return compute, result
 
@@ -152,6 +156,10 @@ class Backend(abc.ABC, Generic[T]):
         """Random float64 numbers from 0 up to 1. With shape (), that is a seed for the next two methods."""
         return generator(rng).random(shape)
 
+    def random_words(self, shape: Shape, rng: Rng, like: T) -> T:
+        """The same numbers as int32, from 0 up to 2**31."""
+        return self.cast(self.uniforms(shape, rng, like) * 2.0**31, "int32")
+
     def hashed_uniforms(self, seed: T, places: T, stride: int = 1, offsets: T | int = 0) -> T:
         """The numbers from 0 up to 1 that kernels draw for the places `places * stride + offsets`."""
         raise NotImplementedError
@@ -177,6 +185,14 @@ class Backend(abc.ABC, Generic[T]):
 
     def stop_gradient(self, array: T) -> T:
         return array
+
+    def vjp(self, function: Callable[..., tuple[T, ...]], inputs: Sequence[T], upstream: tuple[T, ...]) -> Sequence[T]:
+        """The gradients of the inputs, by autodiff."""
+        raise NotImplementedError
+
+    def fused_attention(self, like: T) -> Callable[..., T] | None:
+        """The framework's own, with PyTorch's signature, if it should serve this array in place of a formula."""
+        return None
 
     def linear(self, x: Any, weight: T, bias: T | None) -> T:
         product = x @ weight.T

@@ -5,9 +5,10 @@ A kernel finds its operands by name. Its repr is part of the disk cache's key, s
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
+from softmaxx.core.iteration import ArrayLayout
 from softmaxx.core.types import Reduction
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -140,6 +141,14 @@ class MatrixKernel(Kernel):
     def cost(self, shapes: Shapes) -> int:
         """Roughly how many matrix entries it visits, which decides how many threads to use."""
         raise NotImplementedError
+
+    def specialise(self, arrays: Sequence[ArrayLayout]) -> tuple["MatrixKernel", Sequence[ArrayLayout]]:
+        """The kernel to compile for these arrays, and the views of them that it gets."""
+        return self, arrays
+
+    def tasks(self, shapes: Shapes, threads: int) -> int:
+        """If there are more than threads, an idle thread takes over those of a busy one."""
+        return threads
 
 
 class _OnChosenRows(MatrixKernel):

@@ -28,7 +28,9 @@ def c_strides(shape: Shape, itemsize: int) -> Shape:
 def result_strides(geometry: Geometry, result: Result, x_strides: Shape, keepdims: bool) -> Shape:
     """In elements. Results are dense, and those of an op on rows have their axes in the same order in memory as x."""
     shape = geometry.shape_of(result, keepdims=True)
-    if result.shape not in ("entries", "rows"):
+    if result.follows_x:
+        x_strides = (*x_strides[:-1], 1)
+    elif result.shape not in ("entries", "rows"):
         return c_strides(shape, 1)
     strides, step = [0] * len(shape), 1
     padded = (0,) * (len(shape) - len(x_strides)) + tuple(x_strides)

@@ -36,6 +36,7 @@ class Result(NamedTuple):
     dtype: Literal["input", "loss", "float64", "index"] = "input"  # a loss is never of a half type
     empty: float | None = None  # the value where there is nothing to add up; None if a row needs an entry
     is_scratch: bool = False  # only the kernel needs it, so it is not returned
+    follows_x: bool = False  # for an op on matrices: its axes, but for the last, have the same order in memory as x's
 
 
 _ROW_SHAPES = "entries", "rows", "lists", "total"
@@ -53,7 +54,9 @@ class Op:
     Attributes:
         operands: For an op on rows, the Role of each operand but x. For an op on matrices, the dimensions of each, as
             in einsum: {"x": "n d", "centers": "k d"}, with "..." for any. Its results' shapes are written the same way,
-            and may also name an integer option. A call passes only the operands that it has.
+            and may also name an integer option, or an operand for its whole shape. A first "*" stands for leading axes
+            that broadcast. An operand that starts with "~" broadcasts to its dimensions. A call passes only the
+            operands that it has, and none is called "out".
         formula: `formula(context, x, **operands)` gives the results from plain array functions: see
             backends/formulas.py. It serves devices with no kernel, and autodiff of it every gradient with no VJP.
         kernel: Machine code for the same results.
@@ -85,6 +88,7 @@ class Op:
     fused_vjps: Mapping[tuple[str, ...], Op] = dataclasses.field(default_factory=dict)
     logits: tuple[str, ...] = ()
     chunked: Chunked | None = None
+    check: Callable[[Mapping[str, Any]], None] | None = None  # raises if the dimensions, by name, do not go together
     x_name: str = "x"  # in error messages
     computes_in_float64: bool = False
     autocasts: bool = False  # under CUDA autocast it gives float32, as its counterpart in PyTorch does
@@ -107,6 +111,10 @@ class Op:
     @property
     def is_on_matrices(self) -> bool:
         return "x" in self.operands
+
+    @property
+    def has_leading_axes(self) -> bool:
+        return str(self.operands.get("x")).startswith("*")
 
     @property
     def returned(self) -> list[Result]:

@@ -1,7 +1,7 @@
 """Checks the shapes and types of a call, and infers those of its results."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numpy.exceptions import AxisError
 
@@ -22,7 +22,7 @@ class Geometry(NamedTuple):
     dtype: str  # of results other than losses
     loss_dtype: str
     compute_dtype: str
-    sizes: dict[str, int]  # the dimensions of an op on matrices; or the length of "lists", or the count of "groups"
+    sizes: dict[str, Any]  # the dimensions of an op on matrices; or the length of "lists", or the count of "groups"
 
     @property
     def row_shape(self) -> Shape:
@@ -43,7 +43,7 @@ class Geometry(NamedTuple):
             return (*self.shape[:-1], self.sizes["lists"])
         if result.shape in ("entries", "total"):
             return self.shape if result.shape == "entries" else ()
-        return tuple(self.sizes[name] for name in result.shape.split())
+        return _shape(result.shape.split(), self.sizes)
 
     def dtype_of(self, result: Result) -> str:
         return {"input": self.dtype, "loss": self.loss_dtype, "float64": "float64", "index": "int64"}[result.dtype]
@@ -67,22 +67,43 @@ def infer(call: Call, specs: Sequence[Spec], default_float: str) -> Geometry:
     return Geometry(shape, resolve_axes(call.axis, shape), dtype, loss_dtype, compute_dtype, sizes)
 
 
-def _dimensions(call: Call, specs: Sequence[Spec]) -> dict[str, int]:
-    sizes = dict(zip(getattr(call.options, "_fields", ()), call.options or (), strict=True))
+def _shape(names: Sequence[str], sizes: dict[str, Any]) -> Shape:
+    parts = [sizes.get(name, name) for name in names]
+    return tuple([size for part in parts for size in (part if isinstance(part, tuple) else (part,))])
+
+
+def _dimensions(call: Call, specs: Sequence[Spec]) -> dict[str, Any]:
+    """Each is a size, or a whole shape: that of an operand, or of the leading axes."""
+    sizes: dict[str, Any] = {
+        "*": (),
+        **dict(zip(getattr(call.options, "_fields", ()), call.options or (), strict=True)),
+    }
     for name, shape, _ in specs:
-        if (names := str(call.op.operands[name]).split()) == ["..."]:
+        shown, names = call.op.x_name if name == "x" else name, str(call.op.operands[name]).split()
+        sizes[name] = own = shape
+        if names == ["..."]:
             continue
-        if len(names) != len(shape) or any(sizes.setdefault(n, s) != s for n, s in zip(names, shape, strict=True)):
-            wanted = ", ".join(str(sizes.get(each, each)) for each in names)
-            raise ValueError(f"{call.op.x_name if name == 'x' else name} has shape {shape}; it needs ({wanted})")
-    return sizes  # type: ignore[return-value]  # options that are no sizes are never looked up
+        if "~" in names:
+            full = _shape(names[1:], sizes)
+            if not _fits((1,) * (len(full) - len(shape)) + shape, full):
+                raise ValueError(f"{shown} has shape {shape}, which does not broadcast to {full}")
+            continue
+        if has_leading := "*" in names:
+            names, leading, own = names[1:], shape[: 1 - len(names)], shape[1 - len(names) :]
+            sizes["*"] = _widened(f"the batch of {shown}", leading, sizes["*"], call.op.x_name)
+        if len(names) != len(own) or any(sizes.setdefault(n, s) != s for n, s in zip(names, own, strict=True)):
+            wanted = ", ".join(["..."] * has_leading + [str(sizes.get(each, each)) for each in names])
+            raise ValueError(f"{shown} has shape {shape}; it needs ({wanted})")
+    if call.op.check is not None:
+        call.op.check(sizes)
+    return sizes
 
 
-def _widened(name: str, own: Shape, common: Shape) -> Shape:
+def _widened(name: str, own: Shape, common: Shape, x_name: str = "x") -> Shape:
     rank = max(len(own), len(common))
     pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (own, common)), strict=True))
     if any(size != 1 and other != 1 and size != other for size, other in pairs):
-        raise ValueError(f"{name} has shape {own}, which does not broadcast with x's {common}")
+        raise ValueError(f"{name} has shape {own}, which does not broadcast with {x_name}'s {common}")
     return tuple(other if size == 1 else size for size, other in pairs)
 
 

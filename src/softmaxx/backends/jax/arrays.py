@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -103,6 +103,11 @@ class JaxArrays(Backend[Array]):
         with jax.enable_x64(True):
             return jax.lax.bitcast_convert_type(words, np.float64).reshape(shape)
 
+    def random_words(self, shape: Shape, rng: Rng, like: Array) -> Array:
+        numbers = self.uniforms(shape, rng, like)
+        with jax.enable_x64(True):
+            return (numbers * 2.0**31).astype(np.int32)
+
     def hashed_uniforms(self, seed: Array, places: Array, stride: int = 1, offsets: Array | int = 0) -> Array:
         dtype = self.default_float()
         with jax.enable_x64(True):
@@ -115,6 +120,11 @@ class JaxArrays(Backend[Array]):
 
     def stop_gradient(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
+
+    def vjp(
+        self, function: Callable[..., tuple[Array, ...]], inputs: Sequence[Array], upstream: tuple[Array, ...]
+    ) -> Sequence[Array]:
+        return jax.vjp(function, *inputs)[1](upstream)
 
     def take_rows(self, table: Array, ids: Array, is_sparse: bool = False) -> Array:
         sharded = [each for each in (table, ids) if is_sharded(each)]

@@ -6,6 +6,7 @@ tangents of the arrays that `varying` numbers.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -110,13 +111,12 @@ def _lower(target: private.Target, *arrays: Array, static: Static) -> Sequence[A
 
 def _batch(arrays: Sequence[Array], is_batched: Sequence[bool], static: Static) -> Sequence[Array]:
     pairs = list(zip(arrays, is_batched, strict=True))
-    if not batching.can_batch(
-        static.call, [name for name, each in zip(static.array_names, is_batched, strict=True) if each]
-    ):
+    varying = list(itertools.compress(static.array_names, is_batched))
+    if not batching.can_batch(static.call, varying):
         return jax.vmap(static.formula, [0 if each else None for each in is_batched])(*arrays)
     size = next(len(array) for array, each in pairs if each)
     batches = [array if each else jnp.broadcast_to(array, (size, *array.shape)) for array, each in pairs]
-    return evaluate(static.backend, *batching.batched(static.backend, static.call, static.values(batches)))
+    return batching.batched(static.backend, static.call, static.values(batches), varying)
 
 
 def _jvp(arrays: Sequence[Array], tangents: Sequence[Array | None], static: Static) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,11 +58,14 @@ class TensorArrays(Backend[Tensor]):
             return array
         return array.to(torch.float32 if wanted is torch.float64 and not _has_float64(array.device) else wanted)
 
-    def _matmul_types(self, compute: str, result: str, like: Tensor) -> tuple[str, str]:
+    def autocast_type(self, like: Tensor) -> str | None:
         device = like.device.type if private.is_any_autocast_enabled() else "meta"
-        if compute == "float64" or device == "meta" or not torch.is_autocast_enabled(device):
-            return compute, result
-        return (dtype := dtype_name(torch.get_autocast_dtype(device))), dtype
+        is_enabled = device != "meta" and torch.is_autocast_enabled(device)
+        return dtype_name(torch.get_autocast_dtype(device)) if is_enabled else None
+
+    def _matmul_types(self, compute: str, result: str, like: Tensor) -> tuple[str, str]:
+        dtype = None if compute == "float64" else self.autocast_type(like)
+        return dtype or compute, dtype or result
 
     def asarray(self, name: str, value: object) -> Any:
         if isinstance(value, Tensor):
@@ -167,6 +170,16 @@ class TensorArrays(Backend[Tensor]):
 
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()
+
+    def vjp(
+        self, function: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Tensor], upstream: tuple[Tensor, ...]
+    ) -> Sequence[Tensor]:
+        return torch.func.vjp(function, *inputs)[1](upstream)
+
+    def fused_attention(self, like: Tensor) -> Callable[..., Tensor] | None:
+        """It has no forward mode. On the CPU a formula runs only for what our kernels, and so it too, cannot do."""
+        is_usable = not (like.is_cpu or private.is_in_forward_mode() or private.are_transforms_active())
+        return functional.scaled_dot_product_attention if is_usable else None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight, bias)

@@ -180,7 +180,10 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(backend: Backend[Tensor], call: Call, *values: Any) -> tuple[Tensor, ...]:
-        return _reapply(backend, call, values)
+        op, names, axis, dtype, keepdims, options = call
+        operands = dict(zip(names[1:], values[1:], strict=True))
+        found = backend.apply(op, values[0], operands, axis, dtype, None, keepdims, options)
+        return found if isinstance(found, tuple) else (found,)
 
     @staticmethod
     def setup_context(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -193,18 +196,11 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], backend: Backend[Tensor], call: Call, *values: Any) -> Any:
         dims = in_dims[2:]
-        if not batching.can_batch(call, [name for name, dim in zip(call.names, dims, strict=True) if dim is not None]):
+        varying = [name for name, dim in zip(call.names, dims, strict=True) if dim is not None]
+        if not batching.can_batch(call, varying):
             return torch.vmap(lambda *each: formulas.evaluate(backend, call, each), dims)(*values), 0
         batches = list(map(functools.partial(batch_first, info.batch_size), values, dims))
-        return _reapply(backend, *batching.batched(backend, call, batches)), 0
-
-
-def _reapply(backend: Backend[Tensor], call: Call, values: Sequence[Any]) -> tuple[Tensor, ...]:
-    op, names, axis, dtype, keepdims, options = call
-    found = backend.apply(
-        op, values[0], dict(zip(names[1:], values[1:], strict=True)), axis, dtype, None, keepdims, options
-    )
-    return found if isinstance(found, tuple) else (found,)
+        return batching.batched(backend, call, batches, varying), 0
 
 
 def batch_first(size: int, value: Any, dim: int | None) -> Any:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from softmaxx.cpu.compiler import dtypes
 from softmaxx.cpu.compiler.ir import emit
 from softmaxx.cpu.compiler.memory import constant_bytes, load, store
 from softmaxx.cpu.compiler.values import F32, I32, I64, Value, call_text, intrinsic, join, promote, vector
@@ -20,6 +21,7 @@ class InstructionSet(NamedTuple):
     triple: str
     cpu: str
     features: str
+    pairs_bfloat16: bool = False  # products of bfloat16 matrices use `dot_bfloat16`
 
     @property
     def is_x86(self) -> bool:
@@ -42,6 +44,10 @@ class InstructionSet(NamedTuple):
     @property
     def converts_float16(self) -> bool:
         return self.name != "baseline"
+
+    @property
+    def has_avx512_bf16(self) -> bool:
+        return "+avx512bf16" in self.features
 
     @property
     def function_attributes(self) -> str:
@@ -78,7 +84,9 @@ def current() -> InstructionSet:
     }
     wanted = os.environ.get("SOFTMAXX_ISA")
     if not wanted:
-        return next(iter(usable.values()))._replace(cpu=binding.get_host_cpu_name(), features=host.flatten())
+        best = next(iter(usable.values()))._replace(cpu=binding.get_host_cpu_name(), features=host.flatten())
+        # On AMD it has twice FMA's rate. It has not been timed on Intel.
+        return best._replace(pairs_bfloat16=best.has_avx512_bf16 and best.cpu.startswith("znver"))
     if wanted not in usable:
         raise ValueError(f"SOFTMAXX_ISA={wanted!r} does not run on this processor; unset it or use one of {[*usable]}")
     return usable[wanted]
@@ -108,6 +116,26 @@ def residual(a: Value | float, b: Value | float, c: Value | float) -> Value:
 
 def _x86(name: str, like: Value, *arguments: Value | str) -> Value:
     return like.like(emit.pure(call_text(f"x86.{name}", like.type, *arguments)))
+
+
+def to_bfloat16(value: Value) -> Value:
+    """The bits of the nearest bfloat16, for one or two registers of float32. Subnormals may become 0."""
+    if not emit.isa.has_avx512_bf16:
+        return dtypes.encode(value, "bfloat16")
+    halves, kind = value.split(value.lanes // 16)[::-1], f"<{value.lanes} x bfloat>"
+    name = "cvtne2ps2bf16" if len(halves) == 2 else "cvtneps2bf16"
+    rounded = emit.pure(call_text(f"x86.avx512bf16.{name}.512", kind, *halves))
+    return Value(emit.pure(f"bitcast {kind} {rounded} to <{value.lanes} x i16>"), np.dtype(np.uint16), value.lanes)
+
+
+def dot_bfloat16(a: Value, b: Value, c: Value) -> Value:
+    """c + a[0] * b[0] + a[1] * b[1] in each lane, where a lane of a and of b is an int32 that holds two bfloat16."""
+    a, b = promote(a, b)
+    if not emit.isa.has_avx512_bf16:
+        upper = fma((a & -0x10000).view(F32), (b & -0x10000).view(F32), c)
+        return fma((a << 16).view(F32), (b << 16).view(F32), upper)
+    pairs = ["<32 x bfloat> " + emit.pure(f"bitcast {each} to <32 x bfloat>") for each in (a, b)]
+    return _x86("avx512bf16.dpbf16ps.512", c, c, *pairs)
 
 
 def table_size(dtype: np.dtype) -> int:

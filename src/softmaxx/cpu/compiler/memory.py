@@ -49,6 +49,9 @@ def load_constant(address: Int) -> Value:
 
 def store(address: Int, value: Int, count: Value | None = None) -> None:
     stored, at = as_value(value), pointer(address)
+    if count is not None and count.name.isdecimal():
+        # LLVM 22 writes too many bytes for a masked store of one constant lane that it has merged with a truncation.
+        stored, count = stored.shuffle(range(int(count.name))), None
     if count is None:
         emit.line(f"store {stored}, {at}, align 1")
         return

@@ -103,7 +103,10 @@ class Value:
         return self._cast("trunc" if dtype.itemsize < old.itemsize else "sext" if is_signed else "zext", dtype)
 
     def view(self, dtype: np.dtype) -> Value:
-        """The same bits as another type of the same size."""
+        """The same bits as another type. A vector keeps its size, so it may get more or fewer lanes."""
+        if dtype.itemsize != self.dtype.itemsize:
+            lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+            return Value(emit.pure(f"bitcast {self} to {llvm_type(dtype, lanes)}"), dtype, lanes)
         is_same = llvm_type(dtype) == llvm_type(self.dtype)
         return Value(self.name, dtype, self.lanes) if is_same else self._cast("bitcast", dtype)
 
@@ -146,6 +149,12 @@ class Value:
 
     def count(self) -> Value:
         return intrinsic("ctpop", self.mask())
+
+    def leading_zeros(self) -> Value:
+        return self.like(emit.pure(call_text("ctlz", self.type, self, "i1 0")))
+
+    def trailing_zeros(self) -> Value:
+        return self.like(emit.pure(call_text("cttz", self.type, self, "i1 0")))
 
     def all(self) -> Value:
         return Value(emit.pure(f"icmp eq {self._packed()}, -1"), BOOL)

@@ -2,7 +2,7 @@
 
 import importlib
 
-from softmaxx.core import kernels
+from softmaxx.core import attention, kernels
 from softmaxx.cpu.compiler.control import Exports
 from softmaxx.cpu.tiling.variants import MatrixVariant, Variant
 
@@ -27,6 +27,10 @@ _MODULES: dict[type[kernels.Kernel], str] = {
     kernels.TreeSample: "output_layers.tree_search",
     kernels.TreeTopK: "output_layers.tree_search",
     kernels.SquaredDistances: "output_layers.distances",
+    attention.Attention: "attention.forward",
+    attention.FewQueries: "attention.few_queries",
+    attention.AttentionGrad: "attention.backward",
+    attention.BiasGrad: "attention.bias_gradient",
 }
 
 

@@ -89,6 +89,11 @@ def expm1_of_twice(x: Value, tolerance: float) -> Value:
     return fma(power, fma(rest * rest, polynomial(rest, slope[1:]), rest + rest), power - 1.0)
 
 
+def tanh(x: Value, tolerance: float) -> Value:
+    growth = expm1_of_twice(minimum(20.0, abs(x)), tolerance)
+    return intrinsic("copysign", growth / (growth + 2.0), x)
+
+
 def log1p_up_to_one(x: Value, tolerance: float) -> Value:
     """log(1 + x) for x from 0 to 1. The error is `tolerance`, relative, plus 1.5 ULP."""
     return _log1p_by_atanh(x, atanh_tail(1 / 9, tolerance))

@@ -25,6 +25,16 @@ def pairwise_sum(terms: Sequence[Value]) -> Value:
     return pairwise_sum(terms[:middle]) + pairwise_sum(terms[middle:]) if middle else terms[0]
 
 
+def sums_of_lanes(vectors: Sequence[Value]) -> Value:
+    """Lane i is the sum of vector i's lanes. There are as many vectors as lanes; each step halves both counts."""
+    lanes = block = len(vectors)
+    while (block := block // 2) > 0:
+        own = [j - block + lanes if j & block else j for j in range(lanes)]
+        pairs = zip(vectors[:block], vectors[block:], strict=True)
+        vectors = [a.shuffle(own, b) + a.shuffle([j + block for j in own], b) for a, b in pairs]
+    return vectors[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Total:
     """A sum with more precision than its terms: float64 for float32 ones, and compensated for float64 ones."""

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-MAX_OPERANDS = 16
+MAX_OPERANDS = 24
 MAX_THREADS = 256
 MAILBOX_BYTES = 1024
-WORKSPACE_BYTES = 5 << 19  # each thread's scratch memory; pages that it never touches cost nothing
+WORKSPACE_BYTES = 6 << 20  # each thread's scratch memory; pages that it never touches cost nothing
 HEADER_BYTES = 512  # the start of a workspace, which kernels on rows keep from call to call
 
 

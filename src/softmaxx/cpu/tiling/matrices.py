@@ -15,6 +15,7 @@ _COST_PER_THREAD = 1 << 15  # less work than this does not repay waking a worker
 def bind(kernel: MatrixKernel, arrays: Sequence[ArrayLayout], threads: ThreadConfig) -> Callable[..., None]:
     """Returns `launch(*operands)`, which takes a NumPy array, a float or an address for each of `arrays`."""
     assert len(arrays) <= MAX_OPERANDS
+    kernel, arrays = kernel.specialise(arrays)
     operands, shapes = [], {}
     words: list[int] = []
     for position, (name, shape, strides, dtype) in enumerate(arrays):
@@ -26,6 +27,15 @@ def bind(kernel: MatrixKernel, arrays: Sequence[ArrayLayout], threads: ThreadCon
     x = next(array for array in arrays if array.name == "x")
     width = shapes[kernel.unrolled][-1] if kernel.unrolled else 0
     variant = MatrixVariant(kernel, "f8" if x.dtype.itemsize == 8 else "f4", tuple(operands), width)
-    tasks = max(1, min(threads.threads, kernel.cost(shapes) // _COST_PER_THREAD))
-    schedule = Schedule(tasks=tasks, threads=tasks, max_threads=tasks, team=threads.team)
+    worthwhile = max(1, min(threads.threads, kernel.cost(shapes) // _COST_PER_THREAD))
+    tasks = kernel.tasks(shapes, worthwhile)
+    count = max(1, min(tasks, worthwhile))
+    schedule = Schedule(
+        tasks=tasks,
+        threads=count,
+        max_threads=count,
+        batch=tasks > count,
+        team=threads.team,
+        flushes_subnormals=kernel.flushes_subnormals,
+    )
     return bind_plan(jit.load(KERNELS, variant), schedule, words)

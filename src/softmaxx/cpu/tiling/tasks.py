@@ -42,6 +42,10 @@ class Array:
         """The view at an index of the first axis. Take it before a hot loop: LLVM may not hoist the product."""
         return Array(self.operand, self.lanes, self.address_of(index), self.shape[1:], self.strides[1:])
 
+    def rows_from(self, index: Int) -> Array:
+        """The view that starts at an index of the first axis. Its shape is not updated."""
+        return dataclasses.replace(self, address=self.address_of(index))
+
     def __getitem__(self, index: tuple[Int, ...] | Int) -> Value:
         address = self.address_of(*index) if isinstance(index, tuple) else self.address_of(index)
         return dtypes.decode(load(address, self.storage), self.operand.dtype)
@@ -65,7 +69,7 @@ class Array:
 
 
 class Task:
-    """One of the equal parts of a call. There is one for each thread."""
+    """One of the parts of a call. Unless the kernel says otherwise, there is one for each thread."""
 
     def __init__(self, variant: MatrixVariant, arguments: Value, number: Int, workspace: Value) -> None:
         self.variant, self.number, self.workspace = variant, as_value(number), workspace

@@ -105,7 +105,7 @@ LOG_SOFTMAX = family_op(
     functools.partial(_softmax_vjp, op=LOG_SOFTMAX_GRAD),
     _RESULT,
 )
-_SOFTMAX_AND_LOGSUMEXP = family_op(
+SOFTMAX_AND_LOGSUMEXP = family_op(
     "softmax_and_logsumexp",
     (OUT, ROW_TOTAL),
     _softmax_and_logsumexp,
@@ -205,7 +205,7 @@ def softmax_and_logsumexp(
     (array([[0.5, 0.5]]), array([-0.69314718]))
     """
     operands = logit_operands(bias, where)
-    return _normalise(_SOFTMAX_AND_LOGSUMEXP, x, axis, temperature, operands, dtype, out, check_finite)
+    return _normalise(SOFTMAX_AND_LOGSUMEXP, x, axis, temperature, operands, dtype, out, check_finite)
 
 
 def logit_operands(bias: object, where: object) -> Operands:

@@ -14,8 +14,8 @@ from softmaxx.core.polynomials import LOG2_E, high_and_low
 from softmaxx.cpu.compiler.control import Exports
 from softmaxx.cpu.compiler.isa import residual
 from softmaxx.cpu.compiler.memory import WORD, load
-from softmaxx.cpu.compiler.values import F64, I64, Value, constant, intrinsic, join, maximum, minimum, vector, where
-from softmaxx.cpu.math.functions import exp2, exp_neg, expm1_of_twice, log1p_up_to_one, rounder
+from softmaxx.cpu.compiler.values import F64, I64, Value, constant, join, maximum, minimum, vector, where
+from softmaxx.cpu.math.functions import exp2, exp_neg, log1p_up_to_one, rounder, tanh
 from softmaxx.cpu.tiling.context import tile_function
 from softmaxx.cpu.tiling.pieces import Piece, Run
 from softmaxx.cpu.tiling.sweeps import write_rows
@@ -56,8 +56,7 @@ class VectorMaths:
         return log1p_up_to_one(x, self.tolerance)
 
     def tanh(self, x: Value) -> Value:
-        growth = expm1_of_twice(minimum(20.0, abs(x)), self.tolerance)
-        return intrinsic("copysign", growth / (growth + 2.0), x)
+        return tanh(x, self.tolerance)
 
     def bernoulli(self, chance: Value, uniforms: Value) -> Value:
         """The kernel has already turned the seed into a number for each entry."""

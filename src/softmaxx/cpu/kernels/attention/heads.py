@@ -1,0 +1,134 @@
+"""A call's settings, and the operands of one head."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from softmaxx.core import attention
+from softmaxx.cpu.compiler.values import F64, I32, I64, Int, Value, clip, constant, first_lanes, maximum, minimum
+from softmaxx.cpu.math.functions import tanh
+from softmaxx.cpu.tiling.panels import read
+from softmaxx.cpu.tiling.tasks import Array, Task
+
+_OF_KEYS = "key", "value", "grad_key", "grad_value"
+_FAR = 2**61  # beyond any key, yet sums of two do not overflow
+
+
+def unravel(number: Value, sizes: Sequence[Value]) -> list[Value]:
+    index = []
+    for size in reversed(sizes[1:]):
+        index.append(number % size)
+        number = number // size
+    return [number, *reversed(index)]
+
+
+def count_of(sizes: Sequence[Value]) -> Value:
+    return functools.reduce(operator.mul, sizes)
+
+
+class Settings:
+    """What all the heads share. Numbers are loaded here, once, so that no loop has to."""
+
+    def __init__(self, task: Task) -> None:
+        kernel = task.variant.kernel
+        assert isinstance(kernel, attention.AttentionKernel)
+        self.task, self.dtype, self.lanes = task, task.dtype, task.lanes
+        self.key_width, self.value_width = kernel.key_width, kernel.value_width
+        *self.leading, self.heads, self.queries = task["logsumexp"].shape
+        self.key_heads, self.keys = task["key"].shape[-3:-1]
+        self.group = self.heads // self.key_heads
+
+        is_half = task["x"].storage.itemsize == 2
+        self.tolerance = 2.0**-16 if is_half else float(np.finfo(self.dtype).eps) / 3  # of polynomials
+        self.scale = self._number("scale", max(1, self.key_width) ** -0.5).to(self.dtype)
+        cap, rate = self._number("softcap", 1.0), self._number("dropout", 0.0)
+        self.softcap, self.inverse_softcap = cap.to(self.dtype), (1.0 / cap).to(self.dtype)
+        self.last_removed_draw = ((rate * 2.0**attention.DRAW_BITS).to(I64) - 1).to(I32)
+        self.survivor_gain = (1.0 / maximum(1.0 - rate, 2.0**-attention.DRAW_BITS)).to(self.dtype)
+
+    def _number(self, name: str, default: float) -> Value:
+        return self.task[name][()].to(F64) if self.task.has(name) else constant(default, F64)
+
+    def full(self, number: float) -> Value:
+        return constant(number, self.dtype, self.lanes)
+
+    def capped(self, scores: Value) -> Value:
+        return tanh(scores * self.inverse_softcap, self.tolerance) * self.softcap
+
+    def survives(self, query_hash: Value, key_hash: Value) -> Value:
+        return attention.draw(query_hash, key_hash) > self.last_removed_draw
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Indexing by name gives an operand without its leading and head axes."""
+
+    settings: Settings
+    leading: Sequence[Value]  # the index on those axes
+    number: Value
+
+    @staticmethod
+    def of_key_head(settings: Settings, key_head: Value, member: Int = 0) -> Head:
+        """`key_head` counts through the leading axes too."""
+        *leading, own = unravel(key_head, [*settings.leading, settings.key_heads])
+        return Head(settings, leading, own * settings.group + member)
+
+    def _of_batch(self, name: str) -> Array:
+        return functools.reduce(Array.row, self.leading, self.settings.task[name])
+
+    def __getitem__(self, name: str) -> Array:
+        return self._of_batch(name).row(self.number // self.settings.group if name in _OF_KEYS else self.number)
+
+    def has(self, name: str) -> bool:
+        return self.settings.task.has(name)
+
+    def diagonals(self) -> tuple[Value, Value]:
+        """The first key that query 0 may keep, and the one after its last."""
+        first, last = (
+            clip(self._of_batch(name)[()], _FAR).to(I64) if self.has(name) else constant(default)
+            for name, default in (("first", -_FAR), ("last", _FAR))
+        )
+        return first, last + 1
+
+    def key_range(self, start: Int, stop: Value) -> tuple[Value, Value]:
+        """Of the keys that any of these queries may keep."""
+        first, after = self.diagonals()
+        return maximum(first + start, 0), minimum(after + stop - 1, self.settings.keys)
+
+    def sink(self) -> Value:
+        return (
+            self["sinks"][()].to(self.settings.dtype) if self.has("sinks") else constant(-math.inf, self.settings.dtype)
+        )
+
+    def place_hash(self, index: Value, is_key: bool) -> Value:
+        return attention.place_hash(self["seeds"][()].to(I32), index.to(I32), is_key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Masks:
+    """A head's `where` and `bias`, or one query's row of them."""
+
+    where: Array | None
+    bias: Array | None
+
+    @staticmethod
+    def of(head: Head) -> Masks:
+        return Masks(*(head[name] if head.has(name) else None for name in ("where", "bias")))
+
+    def row(self, query: Value) -> Masks:
+        return Masks(self.where and self.where.row(query), self.bias and self.bias.row(query))
+
+    def keeps(self, key: Value, count: Value | None, dtype: np.dtype, lanes: int) -> Value:
+        """For a vector of one row's keys. A bias of -inf drops its key too."""
+        kept = first_lanes(count, lanes)
+        if self.where:
+            kept &= dataclasses.replace(self.where, lanes=lanes).load(key, count=count)
+        if self.bias:
+            kept &= read(self.bias, key, count, dtype, lanes) != -math.inf
+        return kept
