@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 
-from benchmarks import sweep
+from benchmarks import attention, sweep
 from tests.reference import log_softmax, logits, softmax
 
 
@@ -30,6 +30,8 @@ class Case(NamedTuple):
         return ", ".join(filter(None, [name, " x ".join(map(str, self.shape)), axis, self.data, *notes]))
 
     def inputs(self):
+        if self.family == "attention":
+            return attention.inputs(self)
         x = DATA[self.data](self.shape, np.dtype(self.dtype))
         return x, OPTIONS[self.option](x)
 
@@ -241,7 +243,59 @@ def _sweep(backward):
     ]
 
 
+def _attention_suite(*groups):
+    """Each group is the fields that its cases share, and their shapes and options."""
+    cases = [
+        Case("attention", shape[:6], option=", ".join(shape[6:]), family="attention", **fields)
+        for fields, shapes in groups
+        for shape in shapes
+    ]
+    return Suite(cases, peers=("PyTorch", "JAX", "ONNX Runtime"), ours=BOTH_INTERFACES)
+
+
+ENCODERS = [
+    (32, 12, 12, 64, 64, 64),
+    (8, 12, 12, 128, 128, 64),
+    (4, 12, 12, 197, 197, 64),
+    (4, 12, 12, 512, 512, 32),
+    (1, 6, 6, 1500, 1500, 64),
+    (1, 2, 2, 8192, 8192, 64),
+    (2, 16, 16, 333, 77, 80),
+]
+MASKED = [
+    (8, 12, 12, 131, 131, 64, "causal"),
+    (1, 12, 12, 1024, 1024, 64, "causal"),
+    (1, 8, 2, 2048, 2048, 128, "causal"),
+    (1, 14, 2, 48, 3001, 64, "causal"),
+    (8, 12, 12, 450, 450, 32, "padded"),
+    (4, 12, 12, 700, 700, 64, "causal", "padded"),
+    (1, 4, 1, 4099, 4099, 128, "causal", "window"),
+    (4, 8, 8, 512, 512, 64, "bias"),
+]
+DECODING = [
+    (1, 12, 12, 1, 128, 64),
+    (1, 12, 12, 1, 1000, 64),
+    (16, 12, 12, 1, 1000, 64),
+    (1, 32, 8, 1, 4096, 128),
+    (1, 14, 2, 1, 8191, 64),
+    (4, 32, 8, 1, 8192, 128),
+]
+TRAINING = [
+    (8, 12, 12, 128, 128, 64),
+    (1, 12, 12, 1024, 1024, 64, "causal"),
+    (1, 8, 2, 2048, 2048, 128, "causal"),
+    (4, 12, 12, 450, 450, 32, "padded", "dropout"),
+    (2, 12, 12, 901, 901, 64, "causal", "dropout"),
+]
+BFLOAT16 = {"dtype": "bfloat16", "note": "bfloat16"}
+
 SUITES = {
+    "attention": _attention_suite(
+        ({}, ENCODERS + MASKED + DECODING),
+        (BFLOAT16, [ENCODERS[2], ENCODERS[4], MASKED[2], DECODING[2], DECODING[5]]),
+        ({"backward": True}, TRAINING),
+        (BFLOAT16 | {"backward": True}, [TRAINING[1], TRAINING[3]]),
+    ),
     "sweep": Suite(_sweep(backward=False), peers=("PyTorch", "JAX"), ours=BOTH_INTERFACES),
     "sweep-backward": Suite(_sweep(backward=True), peers=("PyTorch",), ours=TENSORS),
     "sweep-containers": Suite(

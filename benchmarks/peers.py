@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from benchmarks import activation_peers, decoding_peers, kind_peers, loss_peers, sweep, vocabulary_peers
+from benchmarks import activation_peers, attention, decoding_peers, kind_peers, loss_peers, sweep, vocabulary_peers
 from tests.reference import as_tensor
 
 
@@ -166,6 +166,7 @@ PEERS = {
     "floor": floor,
 }
 FAMILIES = {
+    "attention": attention.PEERS,
     "sweep": sweep.PEERS,
     "kinds": kind_peers.PEERS,
     "decoding": decoding_peers.PEERS,

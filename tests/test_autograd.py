@@ -52,6 +52,9 @@ FUNCTIONS = {
         sample_weight=IDS,
         label_smoothing=0.1,
     ),
+    "attention": lambda x, y: torch.mul(
+        *smx.attention(x, y, y[:, :3].exp(), causal=True, bias=y[0, :3], sinks=x[0, 0], return_logsumexp=True)
+    ),
     "entropy": lambda x, y: smx.entropy_from_logits(x + y, where=KEEP),
     "kl": lambda x, y: smx.kl_from_logits(x, y, temperature=2.0),
     "distillation": lambda x, y: smx.distillation_loss(x, y, temperature=2.0),

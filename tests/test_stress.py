@@ -4,52 +4,25 @@ Every array that a kernel touches lies hard against a page that it may not, so a
 Each new mix compiles a kernel, so there are few by default. SOFTMAXX_STRESS sets how many.
 """
 
-import ctypes
 import math
-import mmap
 import operator
 import os
-import random
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 from backends import BACKENDS
+from guard_pages import Mix, guarded_results
 from reference import FLOATS
 
 import softmaxx as smx
-from softmaxx.backends import plans
-from softmaxx.backends.numpy import backend as on_numpy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the guard pages need mprotect")
 SIZES = [1, 1, 2, 3, 5, 8, 15, 16, 17, 33, 64, 65, 113, 130, 257, 1000, 9001]
 
 
-def guarded(shape, dtype, strides, at_end):
-    extent = sum((size - 1) * abs(step) for size, step in zip(shape, strides, strict=True)) + dtype.itemsize
-    room = -(-extent // mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    block[:] = 0xFF  # NaN, in any gap
-    for page in 0, mmap.PAGESIZE + room:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(block.ctypes.data + page), mmap.PAGESIZE, 0) == 0
-    backwards = sum((size - 1) * -step for size, step in zip(shape, strides, strict=True) if step < 0)
-    return np.ndarray(shape, dtype, block, mmap.PAGESIZE + (room - extent) * at_end + backwards, strides)
-
-
-class Mix(random.Random):
-    def laid_out(self, values):
-        values = np.asarray(values)
-        order, strides, step = list(reversed(range(values.ndim))), [0] * values.ndim, values.itemsize
-        if self.random() < 0.3:
-            self.shuffle(order)
-        for axis in order:
-            strides[axis] = step * self.choice([1, 1, 1, 1, 1, 2, -1])
-            step = abs(strides[axis]) * values.shape[axis]
-        array = guarded(values.shape, values.dtype, strides, self.random() < 0.7)
-        array[...] = values
-        return array
-
+class Calls(Mix):
     def numbers(self, shape, dtype, specials=()):
         rng = np.random.default_rng(self.getrandbits(32))
         values = rng.normal(self.choice([0, 0, -300]), self.choice([0.5, 4, 30]), shape)
@@ -109,7 +82,7 @@ class Mix(random.Random):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SOFTMAXX_STRESS", "16"))))
 def test_a_random_mix(seed, monkeypatch):
-    mix = Mix(seed)
+    mix = Calls(seed)
     name, arguments, options = mix.call()
 
     def converted(convert, skipped=None):
@@ -120,9 +93,7 @@ def test_a_random_mix(seed, monkeypatch):
 
     wide = converted(lambda array: array.astype(np.float64) if array.dtype in FLOATS else array, "out")
     expected = getattr(BACKENDS["formula"], name)(*wide[0], **wide[1])
-    monkeypatch.setattr(plans, "PLANS", cache := {})
-    monkeypatch.setattr(on_numpy, "PLANS", cache)
-    monkeypatch.setattr(on_numpy, "allocator", lambda *layout: lambda: guarded(*layout, at_end=True))
+    guarded_results(monkeypatch)
     given = converted(mix.laid_out)
     found = operator.attrgetter(name)(smx)(*given[0], **given[1])
     for ours, theirs in zip(

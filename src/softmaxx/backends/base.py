@@ -176,6 +176,9 @@ class Backend(abc.ABC, Generic[T]):
     def reshape(self, array: Any, shape: Shape) -> T:
         return array if tuple(array.shape) == shape else array.reshape(shape)
 
+    def broadcast_to(self, array: T, shape: Shape) -> T:
+        return array if self.shape_of(array) == shape else self.xp.broadcast_to(array, shape)
+
     def arange(self, count: int, like: T) -> T:
         return self.xp.arange(count)
 

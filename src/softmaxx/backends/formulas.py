@@ -131,4 +131,4 @@ def _prepared(
             array = backend.cast(array, dtype)
         arrays[name] = array
     x = arrays.pop("x")
-    return x if backend.shape_of(x) == geometry.shape else backend.xp.broadcast_to(x, geometry.shape), arrays
+    return backend.broadcast_to(x, geometry.shape), arrays

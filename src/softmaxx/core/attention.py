@@ -8,6 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from softmaxx.core.iteration import ArrayLayout
 from softmaxx.core.kernels import MatrixKernel, Shapes
 
@@ -15,7 +17,7 @@ KEY_BLOCK = 96  # keys in a tile of scores, which must stay in the first-level c
 QUERY_BLOCK = 256  # queries that share one packed block of keys
 QUERY_STEP = 64  # a task's queries start at a multiple of this, so that its panels do not depend on the threads
 KEY_SPAN = 6 * KEY_BLOCK  # the keys of one task, where a head's keys are shared out
-FEW_QUERIES = 8  # up to here, the queries would leave too many lanes empty
+FEW_QUERIES = 12  # up to here, the queries would leave too many lanes empty
 FEW_ROWS = 32  # queries, of any heads in a group, that share one read of the keys
 MOST_SPANS = 32
 SUMS_BYTES = 9 << 19  # room for the float32 sums of gradients that are stored in a half type
@@ -62,16 +64,23 @@ class AttentionKernel(MatrixKernel):
     def specialise(self, arrays: Sequence[ArrayLayout]) -> tuple[MatrixKernel, Sequence[ArrayLayout]]:
         """All get the same leading axes, at least one, and a stride of 0 along any axis that is broadcast."""
         shapes = {each.name: each.shape for each in arrays}
-        rank = max(1, len(shapes["logsumexp"]) - 2)
+        leading = np.broadcast_shapes(
+            (1,), *(shapes[name][: -axes or None] for name, axes in _ARRAYS.items() if name in shapes)
+        )
 
         def view(array: ArrayLayout) -> ArrayLayout:
             if array.name in _SCALARS:
                 return array
-            padding = rank + _ARRAYS[array.name] - len(array.shape)
+            padding = len(leading) + _ARRAYS[array.name] - len(array.shape)
             shape, strides = (1,) * padding + array.shape, (0,) * padding + array.strides
             strides = tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-            is_on_scores = array.name in ("where", "bias", "grad_bias")
-            return array._replace(shape=(*shape[:-1], shapes["key"][-2]) if is_on_scores else shape, strides=strides)
+            if _ARRAYS[array.name] < 2:  # one number a head or batch entry; a last axis is kept for vectors
+                return array._replace(shape=(*shape, 1), strides=(*strides, 0))
+            if array.name in ("where", "bias", "grad_bias"):
+                shape = (*shape[:-1], shapes["key"][-2])
+            return array._replace(
+                shape=(*leading, *shape[-2:]) if array.name == "logsumexp" else shape, strides=strides
+            )
 
         kernel = dataclasses.replace(self, key_width=shapes["key"][-1], value_width=shapes["value"][-1])
         return kernel, list(map(view, arrays))
@@ -141,7 +150,7 @@ class AttentionGrad(AttentionKernel):
     def tasks(self, shapes: Shapes, threads: int) -> int:
         (groups, heads), length, keys = key_groups(shapes), shapes["logsumexp"][-1], shapes["key"][-2]
         fits = not self.is_half or keys <= self.most_summed_keys
-        if not keys or (fits and 5 * ceil_div(groups, threads) * threads <= 7 * groups):
+        if fits and 5 * ceil_div(groups, threads) * threads <= 7 * groups:
             return groups
         return groups * (heads * ceil_div(length, QUERY_BLOCK) + ceil_div(keys, KEY_SPAN))
 

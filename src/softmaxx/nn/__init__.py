@@ -1,6 +1,7 @@
 """PyTorch modules. Those named as in torch.nn take its arguments, so only the import has to change."""
 
 from softmaxx import pickling
+from softmaxx.nn import functional as functional
 from softmaxx.nn.activations import (
     RBF,
     Abs,

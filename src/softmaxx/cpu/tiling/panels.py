@@ -10,6 +10,7 @@ import numpy as np
 
 from softmaxx.cpu.compiler.control import Variable, for_range, for_vectors, when
 from softmaxx.cpu.compiler.isa import lanes_of
+from softmaxx.cpu.compiler.memory import WORD, load, prefetch, store
 from softmaxx.cpu.compiler.values import BOOL, Int, Value, constant, first_lanes, minimum, transpose, where
 from softmaxx.cpu.runtime.structs import HEADER_BYTES, WORKSPACE_BYTES
 from softmaxx.cpu.runtime.workspaces import allocated
@@ -18,6 +19,8 @@ from softmaxx.cpu.tiling.tasks import Array, Task
 
 CACHE_LINE = 64
 _UNROLLED_VECTORS = 8
+
+_PREFETCHED_LINES = 48  # before each register tile
 
 
 def round_up(count: Int, step: int) -> Int:
@@ -130,3 +133,28 @@ def for_transposed(
             for i, each in enumerate(transpose([vector_at(column + i, start) for i in range(lanes)])):
                 with when(start + i < rows):
                     yield start + i, column, count, each
+
+
+class Prefetcher:
+    """A queue of rows that will be packed next. Products fetch a few before each tile, which hides their latency."""
+
+    def __init__(self, queue: Matrix, row_bytes: int) -> None:
+        self._start, self._row_bytes = queue.address, min(row_bytes, _PREFETCHED_LINES * CACHE_LINE)
+        self._next, self._end = Variable(queue.address), Variable(queue.address)
+
+    def clear(self) -> None:
+        self._next.value = self._end.value = self._start
+
+    def add(self, array: Array, start: Value, stop: Value) -> None:
+        for row in for_range(start, stop):
+            store(self._end.value, array.address_of(row))
+            self._end.value += WORD
+
+    def step(self) -> None:
+        rows = _PREFETCHED_LINES * CACHE_LINE // max(CACHE_LINE, self._row_bytes)
+        stop = minimum(self._next.value + rows * WORD, self._end.value)
+        for entry in for_range(self._next.value, stop, WORD):
+            address = load(entry)
+            for offset in *range(0, self._row_bytes, CACHE_LINE), self._row_bytes - 1:
+                prefetch(address + offset)
+        self._next.value = stop

@@ -114,12 +114,19 @@ def tile(
     return [[total.value for total in row] for row in totals]
 
 
-def product(form: Format, left: Matrix, right: Matrix, rows: Int, vectors: Int, depth: Int, epilogue: Epilogue) -> None:
-    """left[:rows, :depth] @ right[:depth], for so many vectors of columns. `rows` is even.
+def product(
+    form: Format,
+    left: Matrix,
+    right: Matrix,
+    shape: tuple[Int, Int, Int],
+    epilogue: Epilogue,
+    before_tile: Callable[[], None] = lambda: None,
+) -> None:
+    """left @ right. The shape is the result's rows, which are even, its width in vectors, and the depth in words.
 
     Each sum runs through the depth in order, so its bits do not depend on which tile it falls in.
     """
-    lanes, widest = lanes_of(form.dtype), tile_vectors()
+    (rows, vectors, depth), lanes, widest = shape, lanes_of(form.dtype), tile_vectors()
 
     def run_tile(row: Value, column: Int, height: int, width: int) -> None:
         a, b = left.at(row), right.at(0, column)
@@ -136,6 +143,7 @@ def product(form: Format, left: Matrix, right: Matrix, rows: Int, vectors: Int, 
         height = 6 if width > 2 or width == widest else 8
         tall = rows - rows % height
         for row in for_range(0, tall, height):
+            before_tile()
             run_tile(row, column, height, width)
         if isinstance(rows, Value) or tall != rows:
             rest = 2 if isinstance(rows, Value) else rows % height

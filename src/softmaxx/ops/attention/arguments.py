@@ -72,7 +72,7 @@ def parse(
         rate = _number("dropout", dropout, lambda rate: 0 <= rate <= 1, "from 0 to 1")
         operands |= {"dropout": rate} if rate else {}
     learned_scale = None
-    if hasattr(scale, "ndim") and not isinstance(scale, np.ndarray | np.generic):  # it may need a gradient
+    if may_be_learned(scale):
         operands["scale"], learned_scale = 1.0, convert("scale", scale, query)
         if learned_scale.ndim:
             raise ValueError(f"scale has shape {tuple(learned_scale.shape)}; pass one number, or scale the query")
@@ -80,6 +80,13 @@ def parse(
         operands["scale"] = _number("scale", scale, lambda number: -math.inf < number < math.inf, "finite")
     query, dtype = _promoted(backend, query, operands, learned_scale)
     return Arguments(backend, query, operands, dtype, has_heads)
+
+
+def may_be_learned(number: object) -> bool:
+    """Whether it is a framework's array. Such a scale multiplies the query, which gives it a gradient."""
+    return (
+        number is not None and not isinstance(number, int | float | np.ndarray | np.generic) and hasattr(number, "ndim")
+    )
 
 
 def _with_heads(name: str, array: Array) -> Array:
@@ -126,7 +133,7 @@ def _diagonals(backend: Backend[Any], query: Array, key: Array, sides: list[int 
             advice = f"pass offset={keys - length} if they follow cached keys, or offset=0 as PyTorch's is_causal means"
             raise ValueError(f"offset is missing, but there are {length} queries for {keys} keys; {advice}")
         position = 0.0
-    elif not hasattr(offset, "ndim") and not isinstance(offset, list | tuple | range):
+    elif isinstance(offset, int) or not (hasattr(offset, "ndim") or isinstance(offset, list | tuple | range)):
         position = float(checks.integer("offset", offset, "an integer, or one for each entry of the leading axes"))
     else:
         offsets = backend.as_matrix_operand("offset", offset, query)

@@ -110,7 +110,7 @@ def formula(context: Context, x: Array, key: Array, value: Array, **operands: An
         return xp.moveaxis(xp.concatenate([_grouped_product(weights, value), logsumexp], -1), -2, 0)
 
     tile_rows = max(1, _TILE_ENTRIES // max(1, math.prod(leading) * heads * key_count))
-    both = xp.moveaxis(backend.map_tiles(of_tile, backend.arange(length, x), tile_rows), 0, -2)
+    both = xp.moveaxis(backend.map_tiles(of_tile, xp.moveaxis(x, -2, 0), tile_rows), 0, -2)
     return [both[..., :-1], both[..., -1], xp.zeros_like(both[..., -1])]
 
 

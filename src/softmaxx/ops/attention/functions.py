@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, Unpack, overload
 
-import numpy as np
-
 from softmaxx.backends import formulas
 from softmaxx.backends.base import Backend
 from softmaxx.backends.dispatch import backend_of
@@ -15,7 +13,7 @@ from softmaxx.core.op import Call
 from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Rng, Shape
 from softmaxx.ops import checks
 from softmaxx.ops.attention import formula, labels, ops
-from softmaxx.ops.attention.arguments import Arguments, Window, parse
+from softmaxx.ops.attention.arguments import Arguments, Window, may_be_learned, parse
 
 
 class AttentionGradients(NamedTuple, Generic[ArrayT]):
@@ -116,7 +114,7 @@ def attention(
     else:
         out, logsumexp, _ = backend.apply(ops.ATTENTION, x, given.with_seeds(rng))
     out = backend.cast(out, dtype) if dtype else out
-    results = (out, logsumexp) if return_logsumexp else (out,)
+    results: tuple[Any, ...] = (out, logsumexp) if return_logsumexp else (out,)
     results = results if has_heads else tuple([each[0] for each in results])
     results = frame.relabelled(results) if frame else results
     return results if return_logsumexp else results[0]  # type: ignore[return-value]
@@ -174,7 +172,7 @@ def attention_grad(
         saved[f"grad_{name}"] = _upstream(backend, f"grad_{name}", upstream, saved[name], has_heads)
     arrays = {"x": query, "key": key, "value": value, "bias": bias, "sinks": sinks}
     found = ops.gradients(backend, saved, tuple(name for name in arrays if name in saved))
-    if "scale" in operands and hasattr(scale, "ndim") and not isinstance(scale, np.ndarray | np.generic):
+    if may_be_learned(scale):
         found["x"] = found["x"] * scale
     gradients = [each if each is None else _like(backend, found[name], each) for name, each in arrays.items()]
     return AttentionGradients(*(frame.on_arguments(gradients) if frame else gradients))

@@ -45,15 +45,20 @@ def _grad_formula(names: tuple[str, ...], context: Context, x: Array, **operands
     """By autodiff of the formula. It ignores the saved results, so that its own derivatives are whole."""
     backend, xp = context.backend, context.xp
     known = {name: each for name, each in operands.items() if name in _OPERANDS} | {"x": x}
-    leading, dtype = operands["logsumexp"].shape[:-2], backend.dtype_of(operands["logsumexp"])
+    dtype = backend.dtype_of(operands["logsumexp"])
+    leading = xp.broadcast_shapes(*(known[name].shape[:-3] for name in _INPUTS))
 
     def results(*varied: Array) -> tuple[Array, ...]:
         return tuple(formula(context, **known | dict(zip(names, varied, strict=True)))[:2])
 
     inputs = [backend.cast(known[name], dtype) for name in names]
     if names == _INPUTS:
-        inputs = [xp.broadcast_to(each, (*leading, *each.shape[-3:])) for each in inputs]
-    upstream = operands["grad_output"], operands.get("grad_logsumexp", xp.zeros_like(operands["logsumexp"]))
+        inputs = [backend.broadcast_to(each, (*leading, *each.shape[-3:])) for each in inputs]
+    rows = (*leading, *x.shape[-3:-1])
+    upstream = (
+        backend.broadcast_to(operands["grad_output"], (*rows, known["value"].shape[-1])),
+        backend.broadcast_to(operands.get("grad_logsumexp", xp.zeros_like(operands["logsumexp"])), rows),
+    )
     return list(backend.vjp(results, inputs, tuple(backend.cast(each, dtype) for each in upstream)))
 
 
@@ -74,14 +79,15 @@ _BIAS_GRAD = Op(
 
 
 def gradients(backend: Backend[Any], saved: Operands, needed: tuple[str, ...]) -> Operands:
-    """By operand, from those of _GRAD. All but the bias's have the results' leading axes."""
+    """By operand, from those of _GRAD. Broadcasting may still have to be undone."""
     xp, operands, found = backend.xp, {name: saved[name] for name in _GRAD_OPERANDS if name in saved}, {}
     x = operands.pop("x")
-    if set(needed) & set(_INPUTS):
+    if 0 in (*saved["logsumexp"].shape, saved["key"].shape[-2]):  # there are no scores
+        found = {name: xp.zeros_like(saved[name]) for name in needed}
+    if set(needed) & set(_INPUTS) and not found:
         found = dict(zip(_INPUTS, backend.apply(_GRAD, x, operands), strict=True))
-    if "bias" in needed:
-        has_scores = 0 not in (*saved["logsumexp"].shape, saved["key"].shape[-2])
-        found["bias"] = backend.apply(_BIAS_GRAD, x, operands) if has_scores else xp.zeros_like(saved["bias"])
+    if "bias" in needed and "bias" not in found:
+        found["bias"] = backend.apply(_BIAS_GRAD, x, operands)
     if "sinks" in needed:
         logsumexp, dtype = saved["logsumexp"], backend.dtype_of(saved["logsumexp"])
         mean = (backend.cast(saved["grad_output"], dtype) * backend.cast(saved["output"], dtype)).sum(-1)

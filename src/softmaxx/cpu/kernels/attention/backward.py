@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from softmaxx.core.attention import KEY_BLOCK, KEY_SPAN, QUERY_BLOCK, AttentionGrad, ceil_div
 from softmaxx.cpu.compiler.control import Exports, for_range, when
-from softmaxx.cpu.compiler.values import Int, Value, constant, minimum, where
+from softmaxx.cpu.compiler.values import I64, Int, Value, constant, minimum, where
 from softmaxx.cpu.kernels.attention import gradients
-from softmaxx.cpu.kernels.attention.heads import Head, count_of
+from softmaxx.cpu.kernels.attention.heads import Head, count_of, unravel
 from softmaxx.cpu.kernels.attention.masks import KEY_RUN
 from softmaxx.cpu.kernels.attention.tiles import Layout, Panel, QueryBlock, Tile
 from softmaxx.cpu.tiling.panels import Buffer, for_columns, pack_across, round_up, scratch
-from softmaxx.cpu.tiling.products import Matrix, product
+from softmaxx.cpu.tiling.products import Matrix
 from softmaxx.cpu.tiling.tasks import Array, Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant, Operand
 
@@ -33,7 +33,7 @@ def _work_of(layout: Layout) -> _Work:
     parts = task.tasks // count_of([*layout.leading, layout.key_heads])
     part, spans = task.number % parts, ceil_div(layout.keys, KEY_SPAN)
     owns_keys, owns_queries = (parts == 1) | (part < spans), (parts == 1) | (part >= spans)
-    member, block = (part - spans) // where(blocks == 0, 1, blocks), (part - spans) % where(blocks == 0, 1, blocks)
+    member, block = (part - spans) // blocks, (part - spans) % blocks
 
     def one_or_all(takes_all: Value, number: Value, size: int, count: Value) -> tuple[Value, Value]:
         return where(takes_all, 0, number * size), where(takes_all, count, minimum(count, (number + 1) * size))
@@ -82,7 +82,7 @@ class _KeyGradient:
                 sums.store(row, column, value=sums.load(row, column, count=count) + total, count=count)
 
         depth = ceil_div(panel.queries, layout.form.per_word)
-        product(layout.form, weights, self._rows(panel), stop - start, ceil_div(self.width, lanes), depth, accumulate)
+        tile.product(weights, self._rows(panel), (stop - start, ceil_div(self.width, lanes), depth), accumulate)
 
     def finish(self, layout: Layout, start: Value, stop: Value) -> None:
         for key in for_range(start, stop):
@@ -124,6 +124,17 @@ def _add_to_queries(tile: Tile) -> None:
     tile.sum_over_keys("keys_across", _packed_across_keys(tile, "grad_scores"), width, accumulate)
 
 
+def _following(block: QueryBlock, work: _Work) -> QueryBlock:
+    """The next queries of the head, or else the first of the next head."""
+    layout, is_last = block.layout, block.stop >= block.layout.queries
+    sizes = [*layout.leading, layout.heads]
+    number = work.key_head * layout.group + block.head.number % layout.group + is_last.to(I64)
+    *leading, head = unravel(minimum(number, count_of(sizes) - 1), sizes)
+    start = where(is_last, 0, block.stop)
+    stop = minimum(start + QUERY_BLOCK, layout.queries)
+    return QueryBlock(layout, block.buffers, Head(layout, leading, head), start, stop)
+
+
 def _visit(block: QueryBlock, work: _Work, of_keys: list[_KeyGradient]) -> None:
     layout = block.layout
 
@@ -138,7 +149,7 @@ def _visit(block: QueryBlock, work: _Work, of_keys: list[_KeyGradient]) -> None:
         with when(work.owns_keys):
             for gradient in of_keys:
                 gradient.pack(panel)
-    for tile in gradients.for_tiles(block, *work.keys, pack_keys):
+    for tile in gradients.for_tiles(block, *work.keys, pack_keys, _following(block, work)):
         with when(work.owns_queries):
             _add_to_queries(tile)
         with when(work.owns_keys):

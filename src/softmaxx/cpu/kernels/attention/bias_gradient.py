@@ -50,7 +50,7 @@ def _run(task: Task) -> None:
                 queries = QueryBlock(layout, buffers, head, query, minimum(query + QUERY_BLOCK, last_query))
                 for panel in queries.for_panels():
                     gradients.start(panel)
-                for tile in gradients.for_tiles(queries, first_key, last_key, lambda key, keys: None, is_for_bias=True):
+                for tile in gradients.for_tiles(queries, first_key, last_key, lambda key, keys: None):
                     _add_tile(tile)
 
 

@@ -9,6 +9,8 @@ import math
 import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from softmaxx.core.attention import FEW_ROWS, KEY_SPAN, MOST_SPANS, FewQueries, ceil_div
 from softmaxx.cpu.compiler.control import Exports, Variable, for_range, when
 from softmaxx.cpu.compiler.isa import float_mode, fma
@@ -18,12 +20,14 @@ from softmaxx.cpu.kernels.attention import online
 from softmaxx.cpu.kernels.attention.heads import Head, Masks, Settings, count_of, unravel
 from softmaxx.cpu.math.sums import sums_of_lanes
 from softmaxx.cpu.runtime.workspaces import allocate, free
-from softmaxx.cpu.tiling.panels import CACHE_LINE, Buffer, for_columns, is_finite, read, round_up, scratch
+from softmaxx.cpu.tiling.panels import Buffer, for_columns, is_finite, read, round_up, scratch
 from softmaxx.cpu.tiling.products import Format, Matrix, tile, tile_vectors
 from softmaxx.cpu.tiling.tasks import Array, Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 
-_BLOCK = 64  # keys
+_BLOCK = 256  # keys
+_BAND = 64  # values that are summed in a row, which bounds the rounding error
+_PREFETCHED_BYTES = 12 << 10
 
 
 class _Layout(Settings):
@@ -100,11 +104,12 @@ class _Chunk:
                 )
 
 
-def _prefetch_row(array: Array, row: Value, width: int) -> None:
-    for offset in range(
-        0, min(2048, width * array.storage.itemsize) * (array.operand.access == "adjacent"), CACHE_LINE
-    ):
-        prefetch(array.address_of(row) + offset)
+def _read_ahead(array: Array, row: Value, width: int, column: Int, count: Value | None, dtype: np.dtype) -> Value:
+    """Each read prefetches a later row, so that memory stays busy while the core computes."""
+    own, distance = array.row(row), 1 + _PREFETCHED_BYTES // (width * array.storage.itemsize)
+    if array.operand.access == "adjacent":
+        prefetch(own.address_of(column) + distance * array.strides[0])
+    return read(own, column, count, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,17 +144,14 @@ class _Tile:
     def multiply_keys(self) -> None:
         """Leaves a vector for each row and key, whose lanes add up to their product."""
         layout, head, run = self.chunk.layout, self.chunk.head, tile_vectors()
-        keys, values = (head[name].rows_from(self.key) for name in ("key", "value"))
-        queries = self.buffers["queries"].at(self.row)
+        keys, queries = head["key"].rows_from(self.key), self.buffers["queries"].at(self.row)
         for key in for_range(0, self.keys, run):
-            rows = [keys.row(minimum(key + j, self.keys - 1)) for j in range(run)]
+            rows = [minimum(key + j, self.keys - 1) for j in range(run)]
             totals = [[Variable(layout.full(0)) for _ in rows] for _ in range(layout.height)]
-            for j in range(run):
-                _prefetch_row(values, key + j, layout.value_width)
             for column, count in for_columns(layout.key_width, layout.lanes):
                 own = [queries.load(i, column) for i in range(layout.height)]
                 for j, row in enumerate(rows):
-                    entries = read(row, column, count, layout.dtype)
+                    entries = _read_ahead(keys, row, layout.key_width, column, count, layout.dtype)
                     for i, query in enumerate(own):
                         totals[i][j].value = fma(query, entries, totals[i][j].value)
             for i, of_row in enumerate(totals):
@@ -182,43 +184,56 @@ class _Tile:
         state.store(0, lanes, fma(state.load(0, lanes), decay, total.value.reduce(operator.add)))
         self.buffers["decays"].store(i, 0, decay)
 
-    def add_values(self, columns: Sequence[tuple[Int, Value | None]], prefetches: bool) -> None:
-        """For a register tile's worth of vectors."""
-        layout, weights, biases = self.chunk.layout, self.buffers["weights"], self.buffers["biases"]
-        keys, values = (self.chunk.head[name].rows_from(self.key) for name in ("key", "value"))
+    def _sum_values(self, start: Value, columns: Sequence[tuple[Int, Value | None]]) -> None:
+        """For a band of keys, and a register tile's worth of vectors."""
+        layout, weights, sums = self.chunk.layout, self.buffers["weights"].at(0, start), self.buffers["sums"]
+        values, width = self.chunk.head["value"].rows_from(self.key + start), layout.value_width
 
         def operands(key: Value) -> tuple[list[Value], list[Value]]:
-            if prefetches:
-                _prefetch_row(keys, key + _BLOCK, layout.key_width)
-            entries = [read(values.row(key), column, count, layout.dtype) for column, count in columns]
+            entries = [_read_ahead(values, key, width, column, count, layout.dtype) for column, count in columns]
             return [weights[i, key] for i in range(layout.height)], entries
 
-        def skipping_dropped(i: Value, column: Int, count: Value | None) -> Value:
-            total = Variable(layout.full(0))
-            for key in for_range(0, self.keys):
-                with when(biases[i, key] != -math.inf):
-                    total.value = fma(weights[i, key], read(values.row(key), column, count, layout.dtype), total.value)
-            return total.value
+        found = tile(Format(layout.dtype), operands, (layout.height, len(columns)), minimum(_BAND, self.keys - start))
+        for i, totals in enumerate(found):
+            for (column, _), total in zip(columns, totals, strict=True):
+                sums.store(i, column, where(start == 0, 0.0, sums.load(i, column)) + total)
 
-        totals = tile(Format(layout.dtype), operands, (layout.height, len(columns)), self.keys)
-        for i, of_row in enumerate(totals):
-            for j, total in enumerate(of_row):
-                self.buffers["sums"].store(i, j * layout.lanes, total)
+    def _sum_kept_values(self, i: Value, column: Value) -> Value:
+        """The bits that `_sum_values` gives if the dropped values are finite."""
+        layout, weights, biases = self.chunk.layout, self.buffers["weights"], self.buffers["biases"]
+        values, count = self.chunk.head["value"].rows_from(self.key), minimum(layout.lanes, layout.value_width - column)
+        total = Variable(layout.full(0))
+        for start in for_range(0, self.keys, _BAND):
+            of_band = Variable(layout.full(0))
+            for key in for_range(start, minimum(start + _BAND, self.keys)):
+                with when(biases[i, key] != -math.inf):
+                    entries = read(values.row(key), column, count, layout.dtype)
+                    of_band.value = fma(weights[i, key], entries, of_band.value)
+            total.value += of_band.value
+        return total.value
+
+    def add_values(self) -> None:
+        layout, lanes = self.chunk.layout, self.chunk.layout.lanes
+        step = min(8, 4 * tile_vectors() // layout.height) * lanes
+        whole = layout.value_width - layout.value_width % step
+        for start in for_range(0, self.keys, _BAND):
+            for first in for_range(0, whole, step) if whole else ():
+                self._sum_values(start, [(first + each, None) for each in range(0, step, lanes)])
+            if rest := [(whole + column, count) for column, count in for_columns(layout.value_width - whole, lanes)]:
+                self._sum_values(start, rest)
         for i in for_range(0, self.rows):
-            state = self.states.at(self.row + i, 2 * layout.lanes)
-            for j, (column, count) in enumerate(columns):
-                total = Variable(self.buffers["sums"].load(i, j * layout.lanes))
+            state, decay = self.states.at(self.row + i, 2 * lanes), self.buffers["decays"].load(i, 0)
+            for column in for_range(0, layout.value_width, lanes):
+                total = Variable(self.buffers["sums"].load(i, column))
                 with when(~is_finite(total.value).all()):  # a weight of 0 does not hide a dropped key's NaN
-                    total.value = skipping_dropped(i, column, count)
-                state.store(0, column, fma(state.load(0, column), self.buffers["decays"].load(i, 0), total.value))
+                    total.value = self._sum_kept_values(i, column)
+                state.store(0, column, fma(state.load(0, column), decay, total.value))
 
 
 def _attend(chunk: _Chunk, buffers: dict[str, Matrix], states: Matrix, span: Value) -> None:
-    layout, lanes = chunk.layout, chunk.layout.lanes
+    layout = chunk.layout
     first, after = chunk.head.key_range(0, layout.queries)
     start, stop = maximum(layout.span_start(span), first & -_BLOCK), minimum(layout.span_start(span + 1), after)
-    step = min(8, 4 * tile_vectors() // layout.height) * lanes
-    whole = max(0, layout.value_width - 1) // step * step
     chunk.reset(states, has_sinks=False)
     for key in for_range(start, stop, _BLOCK):
         for row in for_range(0, chunk.count, layout.height):
@@ -229,17 +244,20 @@ def _attend(chunk: _Chunk, buffers: dict[str, Matrix], states: Matrix, span: Val
                 own.multiply_keys()
                 for i in for_range(0, own.rows):
                     own.weigh(i)
-                for column in for_range(0, whole, step) if whole else ():
-                    own.add_values([(column + each, None) for each in range(0, step, lanes)], prefetches=False)
-                rest = [(whole + column, count) for column, count in for_columns(layout.value_width - whole, lanes)]
-                own.add_values(rest, prefetches=True)
+                own.add_values()
 
 
 def _run(task: Task) -> None:
     layout, lanes = _Layout(task), task.lanes
     number, own_span = unravel(task.number, [layout.wholes, task.tasks // layout.wholes])
     chunk, height = _Chunk.of(layout, number), layout.height
-    columns = {"biases": _BLOCK, "weights": _BLOCK, "products": _BLOCK * lanes, "decays": lanes, "sums": 8 * lanes}
+    columns = {
+        "biases": _BLOCK,
+        "weights": _BLOCK,
+        "products": _BLOCK * lanes,
+        "decays": lanes,
+        "sums": layout.value_width,
+    }
     wanted = {name: Buffer(height, count, layout.dtype) for name, count in columns.items()}
     wanted |= {"queries": Buffer(FEW_ROWS + height, layout.key_width, layout.dtype)}
     wanted |= {"states": layout.states, "partial": layout.states}

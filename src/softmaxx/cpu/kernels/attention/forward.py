@@ -12,14 +12,16 @@ from softmaxx.cpu.kernels.attention.masks import KEY_RUN, is_kept
 from softmaxx.cpu.kernels.attention.tiles import Layout, Panel, QueryBlock, Tile
 from softmaxx.cpu.math.sums import pairwise_sum
 from softmaxx.cpu.tiling.panels import is_finite, pack_across, round_up, scratch
+from softmaxx.cpu.tiling.products import Matrix
 from softmaxx.cpu.tiling.tasks import Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 
-_TOP, _TOTAL, _FACTOR = range(3)  # the rows of "statistics"; the last scales the sums
+_TOP, _TOTAL, _FACTOR, _EARLIER_TOP, _EARLIER_TOTAL = range(_STATISTICS := 5)  # rows; the factor scales the sums
+_SPAN = 16 * KEY_BLOCK
 
 
 def _start(panel: Panel) -> None:
-    layout, statistics = panel.layout, panel.own("statistics", 3)
+    layout, statistics = panel.layout, panel.own("statistics", _STATISTICS)
     panel.pack_transposed("queries", "x", layout.key_width)
     panel.fill("sums", layout.value_width, layout.full(0))
     top, total = online.start(layout, panel.head.sink())
@@ -31,7 +33,7 @@ def _start(panel: Panel) -> None:
 def _weigh(tile: Tile) -> None:
     """Turns the scores into packed weights, in place, and updates the statistics."""
     panel, layout, form = tile.panel, tile.panel.layout, tile.panel.layout.form
-    statistics = panel.own("statistics", 3)
+    statistics = panel.own("statistics", _STATISTICS)
     for column in panel.for_columns():
         scores, old_top = panel.buffers["scores"].at(0, column), statistics.load(_TOP, column)
         tops = Variable([old_top] * KEY_RUN)
@@ -57,7 +59,7 @@ def _weigh(tile: Tile) -> None:
 
 def _add_values(tile: Tile) -> None:
     width = tile.panel.layout.value_width
-    sums, statistics = tile.panel.own("sums", width), tile.panel.own("statistics", 3)
+    sums, statistics = tile.panel.own("sums", width), tile.panel.own("statistics", _STATISTICS)
 
     def accumulate(row: Int, column: Int, total: Value) -> None:
         sums.store(row, column, fma(sums.load(row, column), statistics.load(_FACTOR, column), total))
@@ -80,8 +82,26 @@ def _add_nonfinite_values(tile: Tile) -> None:
                     )
 
 
+def _end_span(panel: Panel, is_first: Value, is_last: Value) -> None:
+    """Moves a span's sums into those of the earlier ones, so that few roundings fall on a large sum."""
+    layout, statistics = panel.layout, panel.own("statistics", _STATISTICS)
+    sums, earlier = panel.own("sums", layout.value_width), panel.own("earlier_sums", layout.value_width)
+
+    def move(source: Matrix, target: Matrix, decay: Value) -> None:
+        both = where(is_first, source.load(0, 0), fma(target.load(0, 0), decay, source.load(0, 0)))
+        target.store(0, 0, both)
+        source.store(0, 0, where(is_last, both, 0.0))
+
+    for column in panel.for_columns():
+        decay = online.weight(layout, statistics.load(_EARLIER_TOP, column) - statistics.load(_TOP, column))
+        statistics.store(_EARLIER_TOP, column, statistics.load(_TOP, column))
+        move(statistics.at(_TOTAL, column), statistics.at(_EARLIER_TOTAL, column), decay)
+        for row in for_range(0, layout.value_width):
+            move(sums.at(row, column), earlier.at(row, column), decay)
+
+
 def _finish(panel: Panel) -> None:
-    layout, statistics = panel.layout, panel.own("statistics", 3)
+    layout, statistics = panel.layout, panel.own("statistics", _STATISTICS)
     for column in panel.for_columns():
         found = online.finish(layout, statistics.load(_TOP, column), statistics.load(_TOTAL, column))
         statistics.store(_FACTOR, column, found.factor)
@@ -90,16 +110,22 @@ def _finish(panel: Panel) -> None:
     panel.store_transposed("sums", "output", layout.value_width, lambda column: statistics.load(_FACTOR, column))
 
 
-def _attend(block: QueryBlock) -> None:
-    layout, all_finite = block.layout, Variable(as_value(True))
+def _attend(block: QueryBlock, following: QueryBlock) -> None:
+    layout, all_finite, is_first_span = block.layout, Variable(as_value(True)), Variable(as_value(True))
 
     def pack_values(key: Value, keys: Value) -> None:
         values, packed = block.head["value"].rows_from(key), block.buffers["values"]
         all_finite.value = pack_across(layout.form, values, keys, round_up(keys, KEY_RUN), layout.value_width, packed)
 
+    def after_block(next_key: Value, is_last: Value) -> None:
+        with when(where(is_last, ~is_first_span.value, next_key % _SPAN == 0)):
+            for panel in block.for_panels():
+                _end_span(panel, is_first_span.value, is_last)
+            is_first_span.value = as_value(False)
+
     for panel in block.for_panels():
         _start(panel)
-    for tile in block.for_tiles(0, layout.keys, pack_values):
+    for tile in block.for_tiles(0, layout.keys, pack_values, following, after_block):
         tile.find_scores()
         _weigh(tile)
         _add_values(tile)
@@ -109,19 +135,25 @@ def _attend(block: QueryBlock) -> None:
         _finish(panel)
 
 
+def _block_of(layout: Layout, buffers: dict[str, Matrix], task: Value) -> QueryBlock:
+    """The inverse of Attention.tasks."""
+    parts = layout.task.tasks // count_of([*layout.leading, layout.heads])
+    *leading, head, turn = unravel(task, [*layout.leading, layout.heads, parts])
+    part, steps = parts - 1 - turn, ceil_div(layout.queries, QUERY_STEP)  # if causal, the last queries take longest
+    start, stop = (minimum(steps * each // parts * QUERY_STEP, layout.queries) for each in (part, part + 1))
+    return QueryBlock(layout, buffers, Head(layout, leading, head), start, stop)
+
+
 def _run(task: Task) -> None:
     layout = Layout(task)
-    parts = task.tasks // count_of([*layout.leading, layout.heads])
-    *leading, head, turn = unravel(task.number, [*layout.leading, layout.heads, parts])
-    part, steps = parts - 1 - turn, ceil_div(layout.queries, QUERY_STEP)  # causal, the last queries take longest
-    start, stop = (minimum(steps * each // parts * QUERY_STEP, layout.queries) for each in (part, part + 1))
     own = {
         "values": layout.packed_across(KEY_BLOCK, layout.value_width),
         "sums": layout.for_each_panel(layout.value_width),
-        "statistics": layout.for_each_panel(3),
+        "earlier_sums": layout.for_each_panel(layout.value_width),
+        "statistics": layout.for_each_panel(_STATISTICS),
     }
     with scratch(task, layout.tile_buffers() | own) as buffers:
-        _attend(QueryBlock(layout, buffers, Head(layout, leading, head), start, stop))
+        _attend(*(_block_of(layout, buffers, each) for each in (task.number, minimum(task.number + 1, task.tasks - 1))))
 
 
 def exports(variant: MatrixVariant) -> Exports:

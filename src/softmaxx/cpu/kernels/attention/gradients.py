@@ -69,16 +69,16 @@ def _differentiate(tile: Tile, is_for_bias: bool) -> None:
 
 
 def for_tiles(
-    block: QueryBlock, start: Int, stop: Int, pack: Callable[[Value, Value], None], is_for_bias: bool = False
+    block: QueryBlock, start: Int, stop: Int, pack: Callable[[Value, Value], None], following: QueryBlock | None = None
 ) -> Iterator[Tile]:
     """With the values' weights in "scores". "grad_scores" includes the soft cap's slope, except for the bias."""
-    layout, buffers = block.layout, block.buffers
+    layout, buffers, is_for_bias = block.layout, block.buffers, block.head.has("grad_bias")
 
     def pack_values(key: Value, keys: Value) -> None:
         pack_along(layout.form, block.head["value"].rows_from(key), keys, layout.value_width, buffers["values"])
         pack(key, keys)
 
-    for tile in block.for_tiles(start, stop, pack_values):
+    for tile in block.for_tiles(start, stop, pack_values, following):
         tile.find_scores(None if is_for_bias else buffers["slopes"])
         tile.dots("values", "grad_outputs", layout.value_width, "grad_scores")
         _differentiate(tile, is_for_bias)

@@ -91,7 +91,7 @@ class Head:
     def diagonals(self) -> tuple[Value, Value]:
         """The first key that query 0 may keep, and the one after its last."""
         first, last = (
-            clip(self._of_batch(name)[()], _FAR).to(I64) if self.has(name) else constant(default)
+            clip(self._of_batch(name)[0].to(F64), _FAR).to(I64) if self.has(name) else constant(default)
             for name, default in (("first", -_FAR), ("last", _FAR))
         )
         return first, last + 1
@@ -103,11 +103,11 @@ class Head:
 
     def sink(self) -> Value:
         return (
-            self["sinks"][()].to(self.settings.dtype) if self.has("sinks") else constant(-math.inf, self.settings.dtype)
+            self["sinks"][0].to(self.settings.dtype) if self.has("sinks") else constant(-math.inf, self.settings.dtype)
         )
 
     def place_hash(self, index: Value, is_key: bool) -> Value:
-        return attention.place_hash(self["seeds"][()].to(I32), index.to(I32), is_key)
+        return attention.place_hash(self["seeds"][0].to(I32), index.to(I32), is_key)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator
 
 from softmaxx.core.attention import KEY_BLOCK, QUERY_BLOCK, ceil_div
 from softmaxx.cpu.compiler.control import Variable, for_range, when
-from softmaxx.cpu.compiler.values import I32, Int, Value, as_value, maximum, minimum, transpose, vector
+from softmaxx.cpu.compiler.isa import fma
+from softmaxx.cpu.compiler.values import I32, I64, Int, Value, as_value, maximum, minimum, transpose, vector
 from softmaxx.cpu.kernels.attention import masks
 from softmaxx.cpu.kernels.attention.heads import Head, Settings
 from softmaxx.cpu.tiling import panels
-from softmaxx.cpu.tiling.panels import Buffer, round_up
+from softmaxx.cpu.tiling.panels import Buffer, Prefetcher, round_up
 from softmaxx.cpu.tiling.products import Epilogue, Format, Matrix, product, tile_vectors
+
+_DEEPEST, _DEPTH_STEP = 96, 64  # in words
 
 
 class Layout(Settings):
@@ -46,6 +49,7 @@ class Layout(Settings):
         return {
             "scores": Buffer(KEY_BLOCK, self.panel_queries, self.dtype),
             "bits": Buffer(masks.WORDS, self.panel_queries, I32),
+            "upcoming": Buffer(1, 2 * KEY_BLOCK + 3 * QUERY_BLOCK, I64),
             "key_hashes": Buffer(1, KEY_BLOCK, I32),
             "queries": self.for_each_panel(self.words(self.key_width), is_packed=True),
             "keys": self.packed_along(KEY_BLOCK, self.key_width),
@@ -113,24 +117,54 @@ class QueryBlock:
         first, after = self.head.key_range(self.start, self.stop)
         return maximum(first - first % KEY_BLOCK, start), minimum(after, stop)
 
-    def for_tiles(self, start: Int, stop: Int, pack: Callable[[Value, Value], None]) -> Iterator["Tile"]:
-        """Those in which any score is kept. Before a block's first one, it calls `pack(first key, count)`."""
-        layout, buffers, head = self.layout, self.buffers, self.head
-        for key in for_range(*self.key_range(start, stop), KEY_BLOCK):
+    def _prefetch_keys(self, prefetcher: Prefetcher, key: Value, stop: Value) -> None:
+        for name in "key", "value":
+            prefetcher.add(self.head[name], key, minimum(key + KEY_BLOCK, stop))
+
+    def _prefetch_start(self, prefetcher: Prefetcher, start: Int, stop: Int) -> None:
+        for name in "x", "grad_output", "output":
+            if name == "x" or self.head.has("grad_output"):
+                prefetcher.add(self.head[name], self.start, self.stop)
+        self._prefetch_keys(prefetcher, *self.key_range(start, stop))
+
+    def _pack_keys(self, key: Value, keys: Value) -> None:
+        layout, head = self.layout, self.head
+        panels.pack_along(layout.form, head["key"].rows_from(key), keys, layout.key_width, self.buffers["keys"])
+        for i in range(0, KEY_BLOCK if head.has("dropout") else 0, layout.lanes):
+            index = vector(range(i, i + layout.lanes), I32) + key.to(I32)
+            self.buffers["key_hashes"].store(0, i, head.place_hash(index, is_key=True))
+
+    def for_tiles(
+        self,
+        start: Int,
+        stop: Int,
+        pack: Callable[[Value, Value], None],
+        following: "QueryBlock | None" = None,
+        after_block: Callable[[Value, Value], None] = lambda next_key, is_last: None,
+    ) -> Iterator["Tile"]:
+        """Those in which any score is kept. Before a block's first one, it calls `pack(first key, count)`.
+
+        `following` is the block of queries that this thread is likely to take next.
+        """
+        layout, (first, after) = self.layout, self.key_range(start, stop)
+        row_bytes = max(layout.key_width, layout.value_width) * self.head["key"].storage.itemsize
+        prefetcher = Prefetcher(self.buffers["upcoming"], row_bytes)
+        for key in for_range(first, after, KEY_BLOCK):
             keys, is_packed = minimum(KEY_BLOCK, layout.keys - key), Variable(as_value(False))
             for panel in self.for_panels():
-                extent = masks.find_kept(head, buffers["bits"], panel.query, panel.queries, key)
+                extent = masks.find_kept(self.head, self.buffers["bits"], panel.query, panel.queries, key)
                 with when(extent.start < extent.stop):
                     with when(~is_packed.value):
-                        panels.pack_along(
-                            layout.form, head["key"].rows_from(key), keys, layout.key_width, buffers["keys"]
-                        )
+                        self._pack_keys(key, keys)
                         pack(key, keys)
-                        for i in range(0, KEY_BLOCK if head.has("dropout") else 0, layout.lanes):
-                            index = vector(range(i, i + layout.lanes), I32) + key.to(I32)
-                            buffers["key_hashes"].store(0, i, head.place_hash(index, is_key=True))
                         is_packed.value = as_value(True)
-                    yield Tile(panel, key, keys, extent)
+                        prefetcher.clear()
+                        self._prefetch_keys(prefetcher, key + KEY_BLOCK, after)
+                        if following:
+                            with when(key + KEY_BLOCK >= after):
+                                following._prefetch_start(prefetcher, start, stop)
+                    yield Tile(panel, key, keys, extent, prefetcher)
+            after_block(key + KEY_BLOCK, key + KEY_BLOCK >= after)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +173,10 @@ class Tile:
     key: Value  # its block's first
     keys: Value  # in that block
     extent: masks.Extent
+    prefetcher: Prefetcher
+
+    def product(self, left: Matrix, right: Matrix, shape: tuple[Int, Int, Int], epilogue: Epilogue) -> None:
+        product(self.panel.layout.form, left, right, shape, epilogue, self.prefetcher.step)
 
     @property
     def vectors(self) -> Value:
@@ -147,23 +185,30 @@ class Tile:
     def for_runs(self) -> Iterator[Value]:
         return for_range(self.extent.start, self.extent.stop, masks.KEY_RUN)
 
-    def dots(self, of_keys: str, of_queries: str, width: int, name: str, factor: Value | None = None) -> None:
+    def dots(self, of_keys: str, of_queries: str, width: int, name: str, factor: Value | float = 1.0) -> None:
         """Stores the product of a block that is packed along its rows with a transposed panel."""
         layout, buffers, (start, stop, _) = self.panel.layout, self.panel.buffers, self.extent
         depth, result = layout.words(width), buffers[name].at(start)
-
-        def store(row: Int, column: Int, total: Value) -> None:
-            result.store(row, column, total if factor is None else total * factor)
-
         left, right = buffers[of_keys].at(start), self.panel.own(of_queries, depth)
-        product(layout.form, left, right, stop - start, self.vectors, depth, store)
+
+        def add_part(first: Int, size: int, is_first: bool) -> None:
+            def store(row: Int, column: Int, total: Value) -> None:
+                result.store(row, column, total * factor if is_first else fma(total, factor, result.load(row, column)))
+
+            self.product(left.at(0, first), right.at(first), (stop - start, self.vectors, size), store)
+
+        # A long sum is cut, which bounds its rounding error and keeps its part of the panel in the first-level cache.
+        head = depth if depth <= _DEEPEST else (depth - 1) % _DEPTH_STEP + 1
+        add_part(0, head, is_first=True)
+        for first in for_range(head, depth, _DEPTH_STEP) if head < depth else ():
+            add_part(first, _DEPTH_STEP, is_first=False)
 
     def sum_over_keys(self, of_keys: str, weights: Matrix, width: int, epilogue: Epilogue) -> None:
         """The product of a block and the weights, both packed across the keys: its rows are the block's columns."""
         form, (start, stop, _) = self.panel.layout.form, self.extent
         first, depth = start // form.per_word, (stop - start) // form.per_word
         left = self.panel.buffers[of_keys].at(first).T
-        product(form, left, weights.view(form.word).at(first), round_up(width, 2), self.vectors, depth, epilogue)
+        self.product(left, weights.view(form.word).at(first), (round_up(width, 2), self.vectors, depth), epilogue)
 
     def find_scores(self, slopes: Matrix | None = None) -> None:
         """Fills "scores". `slopes` gets the derivative of the soft cap."""
