@@ -49,6 +49,11 @@ def _mask(x, options):
     return mask
 
 
+def _grouped(x, options):
+    """Where no mask tells them apart, a group's heads become more queries. That is faster in the peers."""
+    return x if options.keys() & {"causal", "bias"} else x.reshape(*options["key"].shape[:2], -1, x.shape[-1])
+
+
 def _torch_job(function, case, x, options):
     import torch
 
@@ -77,15 +82,13 @@ def softmaxx(case, x, options):
 def pytorch(case, x, options):
     from torch.nn.functional import scaled_dot_product_attention
 
-    mask, (batch, heads, key_heads, length, _, width) = options.get("bias", _mask(x, options)), case.shape
-    if mask is None and not options.get("causal"):  # a group's heads as more queries, which is faster than enable_gqa
-        x = x.reshape(batch, key_heads, heads // key_heads * length, width)
+    x, mask = _grouped(x, options), options.get("bias", _mask(x, options))
     function = functools.partial(
         scaled_dot_product_attention,
         attn_mask=None if mask is None else as_tensor(mask),
         dropout_p=options.get("dropout", 0.0),
         is_causal=bool(_is_square_causal(options)),
-        enable_gqa=x.shape[1] != key_heads,
+        enable_gqa=x.shape[1] != options["key"].shape[1],
     )
     return _torch_job(function, case, x, options)
 
@@ -135,11 +138,12 @@ def _session(node, feeds):
     return lambda: session.run(["y"], feeds)[0]
 
 
-def _onnx_jobs(case, x, options):
+def _onnx_jobs(x, options):
     """The standard's operator, and each of ONNX Runtime's own that takes the case."""
     from onnx import helper
 
-    batch, heads, key_heads, length, keys, _ = case.shape
+    x = _grouped(x, options)
+    (batch, heads, length, _), (_, key_heads, keys, _) = x.shape, options["key"].shape
     mask, is_causal = options.get("bias", _mask(x, options)), int(bool(_is_square_causal(options)))
     feeds = {"q": x, "k": options["key"], "v": options["value"]}
     masks = {} if mask is None else {"mask": np.broadcast_to(mask, (*mask.shape[:2], length, keys)).copy()}
@@ -149,13 +153,19 @@ def _onnx_jobs(case, x, options):
     flat = {name: each.swapaxes(1, 2).reshape(batch, each.shape[2], -1).copy() for name, each in feeds.items()}
     if heads == key_heads and mask is None:
         yield _session(own("MultiHeadAttention", [*flat], ["y"], unidirectional=is_causal), flat)
+        if not is_causal:
+            yield _session(own("MultiHeadAttention", [*flat], ["y"]), feeds | {"q": flat["q"]})
+    if "where" in options:
+        padding = {"padding": options["where"][:, 0, 0].astype(np.int32)}
+        node = own("MultiHeadAttention", [*flat, "", *padding], ["y"], unidirectional=int("causal" in options))
+        yield _session(node, flat | padding)
     if options.get("causal") and length == keys and "where" not in options:
-        flat |= {"lengths": np.full(batch, keys - 1, np.int32), "total": np.array([keys], np.int32)}
+        sizes = {"lengths": np.full(batch, keys - 1, np.int32), "total": np.array([keys], np.int32)}
         names, window = ["q", "k", "v", "", "", "lengths", "total"], WINDOW if "window" in options else -1
         node = own(
             "GroupQueryAttention", names, ["y", "keys", "values"], kv_num_heads=key_heads, local_window_size=window
         )
-        yield _session(node, flat)
+        yield _session(node, flat | sizes)
 
 
 def onnx_runtime(case, x, options):
@@ -168,7 +178,7 @@ def onnx_runtime(case, x, options):
         job()
         return time.perf_counter() - start
 
-    return min(_onnx_jobs(case, x, options), key=seconds)
+    return min(_onnx_jobs(x, options), key=seconds)
 
 
 def exports(variant):

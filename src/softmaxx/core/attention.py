@@ -15,7 +15,7 @@ from softmaxx.core.kernels import MatrixKernel, Shapes
 
 KEY_BLOCK = 96  # keys in a tile of scores, which must stay in the first-level cache
 QUERY_BLOCK = 256  # queries that share one packed block of keys
-QUERY_STEP = 64  # a task's queries start at a multiple of this, so that its panels do not depend on the threads
+WIDEST_PANEL = 64  # queries in a register tile, with AVX-512; any other count divides it
 KEY_SPAN = 6 * KEY_BLOCK  # the keys of one task, where a head's keys are shared out
 FEW_QUERIES = 12  # up to here, the queries would leave too many lanes empty
 FEW_ROWS = 32  # queries, of any heads in a group, that share one read of the keys
@@ -91,7 +91,7 @@ class AttentionKernel(MatrixKernel):
 
 @dataclasses.dataclass(frozen=True)
 class Attention(AttentionKernel):
-    """Gives "output", "logsumexp" and the "remainder" that rounding took from that. A task has a part of one head."""
+    """Gives "output", "logsumexp" and the "remainder" that rounding took from that. A task has one block of queries."""
 
     is_always_tiled: bool = False
 
@@ -102,9 +102,10 @@ class Attention(AttentionKernel):
         return FewQueries(height=min(4, heads // groups * length)).specialise(arrays)
 
     def tasks(self, shapes: Shapes, threads: int) -> int:
-        heads, length = math.prod(shapes["logsumexp"][:-1]), shapes["logsumexp"][-1]
-        wanted = max(ceil_div(length, QUERY_BLOCK), ceil_div(4 * (threads - 1), heads))
-        return heads * min(wanted, ceil_div(length, QUERY_STEP))
+        groups, heads = key_groups(shapes)
+        panels = heads * ceil_div(shapes["logsumexp"][-1], WIDEST_PANEL)
+        wanted = max(ceil_div(panels, QUERY_BLOCK // WIDEST_PANEL), ceil_div(4 * (threads - 1), groups))
+        return groups * min(wanted, panels)
 
 
 def key_groups(shapes: Shapes) -> tuple[int, int]:

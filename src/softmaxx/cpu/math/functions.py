@@ -33,6 +33,13 @@ def _exp2_table(size: int, dtype: np.dtype, index_shift: int) -> list[int]:
     return [int(entry) - (i << index_shift) for i, entry in enumerate(entries)]
 
 
+def exp2_by_scalef(exponent: Value, tolerance: float, shift: Value | None = None) -> Value:
+    """2 ** (exponent + shift) for a whole shift, in the fewest instructions. It needs `isa.has_scalef`."""
+    whole = intrinsic("roundeven", exponent)
+    power = polynomial(exponent - whole, [1.0, *exp2_slope(0.5, tolerance)])
+    return scalef(power, whole if shift is None else whole + shift)
+
+
 def exp2(
     x: Value, rate: tuple[Value | float, Value | float], anchor: Value, tolerance: float, saturates: bool = False
 ) -> Value:
@@ -45,9 +52,7 @@ def exp2(
     info, size, base = np.finfo(x.dtype), table_size(x.dtype), rounder(x.dtype)
     high, low = rate
     if tolerance > 2.0**-12 and emit.isa.has_scalef:  # so rough that the product may round, and no table is needed
-        exponent = x * high
-        whole = intrinsic("roundeven", exponent)
-        return scalef(polynomial(exponent - whole, [1.0, *exp2_slope(0.5, tolerance)]), whole + (anchor - base))
+        return exp2_by_scalef(x * high, tolerance, anchor - base)
 
     rounded = fma(x, high, anchor)
     vanishes = rounded < base + info.minexp + 1

@@ -126,13 +126,12 @@ def _add_to_queries(tile: Tile) -> None:
 
 def _following(block: QueryBlock, work: _Work) -> QueryBlock:
     """The next queries of the head, or else the first of the next head."""
-    layout, is_last = block.layout, block.stop >= block.layout.queries
+    layout, is_last = block.layout, block.query_stop == block.layout.queries
     sizes = [*layout.leading, layout.heads]
     number = work.key_head * layout.group + block.head.number % layout.group + is_last.to(I64)
     *leading, head = unravel(minimum(number, count_of(sizes) - 1), sizes)
-    start = where(is_last, 0, block.stop)
-    stop = minimum(start + QUERY_BLOCK, layout.queries)
-    return QueryBlock(layout, block.buffers, Head(layout, leading, head), start, stop)
+    query = where(is_last, 0, block.query_stop)
+    return QueryBlock.of_one_head(layout, block.buffers, Head(layout, leading, head), query)
 
 
 def _visit(block: QueryBlock, work: _Work, of_keys: list[_KeyGradient]) -> None:
@@ -203,7 +202,7 @@ def _run(task: Task) -> None:
         for member in for_range(*work.members):
             head = Head.of_key_head(layout, work.key_head, member)
             for query in for_range(*work.queries, QUERY_BLOCK):
-                block = QueryBlock(layout, buffers, head, query, minimum(query + QUERY_BLOCK, layout.queries))
+                block = QueryBlock.of_one_head(layout, buffers, head, query)
                 start, stop = block.key_range(*work.keys)
                 with when(work.owns_queries | (start < stop)):
                     _visit(block, work, of_keys)

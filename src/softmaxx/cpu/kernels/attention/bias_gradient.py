@@ -47,7 +47,7 @@ def _run(task: Task) -> None:
             *leading, number = map(operator.add, own, unravel(repeat, repeats))
             head = Head(layout, leading, number)
             for query in for_range(first_query, last_query, QUERY_BLOCK):
-                queries = QueryBlock(layout, buffers, head, query, minimum(query + QUERY_BLOCK, last_query))
+                queries = QueryBlock.of_one_head(layout, buffers, head, query)
                 for panel in queries.for_panels():
                     gradients.start(panel)
                 for tile in gradients.for_tiles(queries, first_key, last_key, lambda key, keys: None):

@@ -71,7 +71,7 @@ class _Chunk:
     def locate(self, row: Int) -> tuple[Head, Value]:
         """A row's head and query."""
         member, query = unravel(self.start + row, [self.layout.group, self.layout.queries])
-        return dataclasses.replace(self.head, number=self.head.number + member), query
+        return self.head.sibling(member), query
 
     def reset(self, states: Matrix, has_sinks: bool) -> None:
         layout, nothing = self.layout, constant(-math.inf, self.layout.dtype)

@@ -2,12 +2,12 @@
 
 import functools
 
-from softmaxx.core.attention import KEY_BLOCK, QUERY_STEP, ceil_div
+from softmaxx.core.attention import KEY_BLOCK, ceil_div
 from softmaxx.cpu.compiler.control import Exports, Variable, for_range, when
 from softmaxx.cpu.compiler.isa import fma
 from softmaxx.cpu.compiler.values import Int, Value, as_value, join, maximum, minimum, where
 from softmaxx.cpu.kernels.attention import online
-from softmaxx.cpu.kernels.attention.heads import Head, count_of, unravel
+from softmaxx.cpu.kernels.attention.heads import Head, count_of
 from softmaxx.cpu.kernels.attention.masks import KEY_RUN, is_kept
 from softmaxx.cpu.kernels.attention.tiles import Layout, Panel, QueryBlock, Tile
 from softmaxx.cpu.math.sums import pairwise_sum
@@ -42,9 +42,8 @@ def _weigh(tile: Tile) -> None:
         top, total = online.raised(old_top, functools.reduce(maximum, tops.value)), Variable(layout.full(0))
         hashes = panel.query_hashes(column) if panel.head.has("dropout") else None
         for key in tile.for_runs():
-            weights = online.weight(layout, join([scores.at(key).load(i, 0) - top for i in range(KEY_RUN)])).split(
-                KEY_RUN
-            )
+            gaps = join([scores.at(key).load(i, 0) - top for i in range(KEY_RUN)])
+            weights = online.weight(layout, gaps).split(KEY_RUN)
             total.value += pairwise_sum(weights)
             if hashes is not None:
                 weights = [where(tile.survives(hashes, key + i), each, 0.0) for i, each in enumerate(weights)]
@@ -137,11 +136,11 @@ def _attend(block: QueryBlock, following: QueryBlock) -> None:
 
 def _block_of(layout: Layout, buffers: dict[str, Matrix], task: Value) -> QueryBlock:
     """The inverse of Attention.tasks."""
-    parts = layout.task.tasks // count_of([*layout.leading, layout.heads])
-    *leading, head, turn = unravel(task, [*layout.leading, layout.heads, parts])
-    part, steps = parts - 1 - turn, ceil_div(layout.queries, QUERY_STEP)  # if causal, the last queries take longest
-    start, stop = (minimum(steps * each // parts * QUERY_STEP, layout.queries) for each in (part, part + 1))
-    return QueryBlock(layout, buffers, Head(layout, leading, head), start, stop)
+    parts = layout.task.tasks // count_of([*layout.leading, layout.key_heads])
+    panels = layout.group * ceil_div(layout.queries, layout.panel_queries)
+    part = parts - 1 - task % parts  # if causal, the last queries take longest
+    head = Head.of_key_head(layout, task // parts)
+    return QueryBlock(layout, buffers, head, layout.group, panels * part // parts, panels * (part + 1) // parts)
 
 
 def _run(task: Task) -> None:

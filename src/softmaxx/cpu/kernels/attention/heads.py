@@ -79,6 +79,9 @@ class Head:
         *leading, own = unravel(key_head, [*settings.leading, settings.key_heads])
         return Head(settings, leading, own * settings.group + member)
 
+    def sibling(self, step: Int) -> Head:
+        return Head(self.settings, self.leading, self.number + step)
+
     def _of_batch(self, name: str) -> Array:
         return functools.reduce(Array.row, self.leading, self.settings.task[name])
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from softmaxx.core.attention import KEY_BLOCK
 from softmaxx.cpu.compiler.control import Variable, for_range, when
+from softmaxx.cpu.compiler.memory import prefetch
 from softmaxx.cpu.compiler.values import (
     I32,
     I64,
@@ -21,6 +22,7 @@ from softmaxx.cpu.compiler.values import (
     where,
 )
 from softmaxx.cpu.kernels.attention.heads import Head, Masks
+from softmaxx.cpu.tiling.panels import CACHE_LINE
 from softmaxx.cpu.tiling.products import Matrix
 
 WORD_BITS = 32
@@ -48,6 +50,9 @@ def _read_masks(head: Head, bits: Matrix, query: Value, queries: Value, key: Val
     )
     for i in for_range(0, where(is_shared, 1, queries)):
         row = masks.row(query + i)
+        for array in filter(None, vars(row).values()):  # the processor cannot follow so many streams
+            for offset in range(0, KEY_BLOCK * array.storage.itemsize, CACHE_LINE):
+                prefetch(array.address_of(key + KEY_BLOCK) + offset)
         for start in for_range(0, minimum(KEY_BLOCK, settings.keys - key), WORD_BITS):
             count = minimum(WORD_BITS, settings.keys - key - start)
             kept = row.keeps(key + start, count, settings.dtype, WORD_BITS)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from softmaxx.core.polynomials import LOG2_E, high_and_low
-from softmaxx.cpu.compiler.values import F64, Value, clip, maximum, minimum, where
+from softmaxx.cpu.compiler.ir import emit
+from softmaxx.cpu.compiler.values import F32, F64, Value, clip, maximum, minimum, where
 from softmaxx.cpu.kernels.attention.heads import Settings
-from softmaxx.cpu.math.functions import exp2, log, rounder
+from softmaxx.cpu.math.functions import exp2, exp2_by_scalef, log, rounder
 
 
 def largest(dtype: np.dtype) -> float:
@@ -17,8 +18,10 @@ def largest(dtype: np.dtype) -> float:
 
 def weight(settings: Settings, gap: Value) -> Value:
     """exp(gap) for a score minus its row's top. A gap above 0 counts as 0, which gives a score of +inf all the mass."""
-    rate = high_and_low(LOG2_E, gap.dtype)[0], 0.0  # the low part is far below a score's own rounding error
-    return exp2(minimum(0.0, gap), rate, gap.full(rounder(gap.dtype)), settings.tolerance)
+    gap, rate = minimum(0.0, gap), high_and_low(LOG2_E, gap.dtype)[0]  # a score's own rounding outweighs the low part
+    if emit.isa.has_scalef and gap.dtype == F32:
+        return exp2_by_scalef(gap * rate, max(settings.tolerance, 2.0**-22))
+    return exp2(gap, (rate, 0.0), gap.full(rounder(gap.dtype)), settings.tolerance)
 
 
 def raised(top: Value, score: Value) -> Value:

@@ -100,21 +100,36 @@ class Panel:
 
 @dataclasses.dataclass(frozen=True)
 class QueryBlock:
+    """Panels that share each packed block of keys. Panel i belongs to the (i % heads)-th head from `head` on."""
+
     layout: Layout
     buffers: dict[str, Matrix]
     head: Head
-    start: Value
+    heads: Int
+    start: Value  # the range of panels
     stop: Value
 
+    @staticmethod
+    def of_one_head(layout: Layout, buffers: dict[str, Matrix], head: Head, query: Value) -> "QueryBlock":
+        stop = ceil_div(minimum(query + QUERY_BLOCK, layout.queries), layout.panel_queries)
+        return QueryBlock(layout, buffers, head, 1, query // layout.panel_queries, stop)
+
+    def _first_query(self, panel: Value) -> Value:
+        return panel // self.heads * self.layout.panel_queries
+
+    @property
+    def query_stop(self) -> Value:
+        return minimum(self._first_query(self.stop - 1) + self.layout.panel_queries, self.layout.queries)
+
     def for_panels(self) -> Iterator[Panel]:
-        size = self.layout.panel_queries
-        for query in for_range(self.start, self.stop, size):
-            number, queries = (query - self.start) // size, minimum(size, self.stop - query)
-            yield Panel(self.layout, self.buffers, self.head, number, query, queries)
+        for index in for_range(self.start, self.stop):
+            head, query = self.head.sibling(index % self.heads), self._first_query(index)
+            queries = minimum(self.layout.panel_queries, self.layout.queries - query)
+            yield Panel(self.layout, self.buffers, head, index - self.start, query, queries)
 
     def key_range(self, start: Int, stop: Int) -> tuple[Value, Value]:
         """The part of a range of blocks that the diagonals leave."""
-        first, after = self.head.key_range(self.start, self.stop)
+        first, after = self.head.key_range(self._first_query(self.start), self.query_stop)
         return maximum(first - first % KEY_BLOCK, start), minimum(after, stop)
 
     def _prefetch_keys(self, prefetcher: Prefetcher, key: Value, stop: Value) -> None:
@@ -122,17 +137,10 @@ class QueryBlock:
             prefetcher.add(self.head[name], key, minimum(key + KEY_BLOCK, stop))
 
     def _prefetch_start(self, prefetcher: Prefetcher, start: Int, stop: Int) -> None:
-        for name in "x", "grad_output", "output":
-            if name == "x" or self.head.has("grad_output"):
-                prefetcher.add(self.head[name], self.start, self.stop)
+        for panel in self.for_panels():
+            for name in ("x", "grad_output", "output") if self.head.has("grad_output") else ("x",):
+                prefetcher.add(panel.head[name], panel.query, panel.query + panel.queries)
         self._prefetch_keys(prefetcher, *self.key_range(start, stop))
-
-    def _pack_keys(self, key: Value, keys: Value) -> None:
-        layout, head = self.layout, self.head
-        panels.pack_along(layout.form, head["key"].rows_from(key), keys, layout.key_width, self.buffers["keys"])
-        for i in range(0, KEY_BLOCK if head.has("dropout") else 0, layout.lanes):
-            index = vector(range(i, i + layout.lanes), I32) + key.to(I32)
-            self.buffers["key_hashes"].store(0, i, head.place_hash(index, is_key=True))
 
     def for_tiles(
         self,
@@ -152,10 +160,11 @@ class QueryBlock:
         for key in for_range(first, after, KEY_BLOCK):
             keys, is_packed = minimum(KEY_BLOCK, layout.keys - key), Variable(as_value(False))
             for panel in self.for_panels():
-                extent = masks.find_kept(self.head, self.buffers["bits"], panel.query, panel.queries, key)
+                extent = masks.find_kept(panel.head, self.buffers["bits"], panel.query, panel.queries, key)
                 with when(extent.start < extent.stop):
                     with when(~is_packed.value):
-                        self._pack_keys(key, keys)
+                        source = self.head["key"].rows_from(key)
+                        panels.pack_along(layout.form, source, keys, layout.key_width, self.buffers["keys"])
                         pack(key, keys)
                         is_packed.value = as_value(True)
                         prefetcher.clear()
@@ -211,7 +220,7 @@ class Tile:
         self.product(left, weights.view(form.word).at(first), (round_up(width, 2), self.vectors, depth), epilogue)
 
     def find_scores(self, slopes: Matrix | None = None) -> None:
-        """Fills "scores". `slopes` gets the derivative of the soft cap."""
+        """Fills "scores", and readies `survives`. `slopes` gets the derivative of the soft cap."""
         panel, layout, scores = self.panel, self.panel.layout, self.panel.buffers["scores"]
         self.dots("keys", "queries", layout.key_width, "scores", layout.scale)
         if panel.head.has("softcap"):
@@ -225,6 +234,10 @@ class Tile:
         if panel.head.has("bias"):
             self._add_bias()
         masks.drop(panel.buffers["bits"], scores, self.extent, panel.queries, layout.lanes)
+        if panel.head.has("dropout"):
+            for key in for_range(0, KEY_BLOCK, layout.lanes):
+                index = vector(range(layout.lanes), I32) + (self.key + key).to(I32)
+                panel.buffers["key_hashes"].store(0, key, panel.head.place_hash(index, is_key=True))
 
     def _add_bias(self) -> None:
         panel, lanes = self.panel, self.panel.layout.lanes
