@@ -9,7 +9,13 @@ from tqdm import tqdm
 from benchmarks import memory, report, soak, startup, timing
 from benchmarks.cases import SUITES
 
-TABLES = {"memory": memory.table, "linear-memory": memory.linear_table, "startup": startup.table, "soak": soak.table}
+TABLES = {
+    "memory": memory.table,
+    "linear-memory": memory.linear_table,
+    "attention-memory": memory.attention_table,
+    "startup": startup.table,
+    "soak": soak.table,
+}
 DOCS = Path(__file__).parents[1] / "docs"
 
 

@@ -288,6 +288,11 @@ TRAINING = [
     (2, 12, 12, 901, 901, 64, "causal", "dropout"),
 ]
 BFLOAT16 = {"dtype": "bfloat16", "note": "bfloat16"}
+ATTENTION_MEMORY_CASES = _attention_suite(
+    ({}, [(1, 4, 4, 16384, 16384, 64, "causal")]),
+    ({"backward": True}, [(1, 4, 4, 4096, 4096, 64, "causal", "dropout")]),
+    (BFLOAT16 | {"backward": True}, [(1, 4, 4, 16384, 16384, 64, "causal")]),
+).cases
 
 SUITES = {
     "attention": _attention_suite(

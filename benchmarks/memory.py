@@ -1,4 +1,4 @@
-"""The peak memory that a loss takes beyond its inputs. Linux only."""
+"""The peak memory that a call takes beyond its inputs. Linux only."""
 
 import concurrent.futures
 import multiprocessing
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from benchmarks import peers, report
-from benchmarks.cases import LINEAR_CASES, MEMORY_CASES
+from benchmarks.cases import ATTENTION_MEMORY_CASES, LINEAR_CASES, MEMORY_CASES
 
 LIBRARIES = ("softmaxx", "softmaxx, tensors", "PyTorch")
 
@@ -17,6 +17,8 @@ def megabytes(field):
 
 def _extra_peak(name, case):
     small = case._replace(shape=(1024 if case.family else 16, case.shape[1]))
+    if case.family == "attention":
+        small = case._replace(shape=(*case.shape[:3], 300, 300, case.shape[5]))
     peers.job(name, small, *small.inputs())()  # starts threads and loads code, with no result large enough to keep
     job = peers.job(name, case, *case.inputs())
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -41,3 +43,14 @@ def table(cases=MEMORY_CASES, libraries=LIBRARIES):
 
 def linear_table():
     return table(LINEAR_CASES[:2], (*LIBRARIES, "PyTorch, chunked"))
+
+
+def attention_table():
+    rows = []
+    for case in ATTENTION_MEMORY_CASES:
+        _in_new_process(LIBRARIES[1], case)
+        query, options = case.inputs()
+        results = query.nbytes + case.backward * (query.nbytes + 2 * options["key"].nbytes)
+        peaks = (f"{_in_new_process(name, case):.0f}" for name in LIBRARIES[1:])
+        rows.append([case.label, f"{results / 1e6:.0f}", *peaks])
+    return report.markdown(["case", "the results", *LIBRARIES[1:]], rows)

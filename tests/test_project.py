@@ -111,7 +111,9 @@ def test_links_lead_somewhere():
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings], (page, anchor)
+            assert not anchor or anchor in [
+                re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings
+            ], (page, anchor)
 
 
 def test_the_readme_runs():

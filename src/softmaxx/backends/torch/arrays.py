@@ -17,16 +17,21 @@ from softmaxx.backends.torch import assertions, private
 from softmaxx.backends.torch.memory import address_of, as_numpy, dtype_name, is_plain
 from softmaxx.backends.torch.modes import is_exporting, is_tracing_or_transformed
 from softmaxx.core import splitmix
-from softmaxx.core.dtypes import check_real
+from softmaxx.core.dtypes import FLOATS, check_real
 from softmaxx.core.types import Rng, Shape
 
 _SHARED_TYPES = frozenset(map(np.dtype, ("float32", "float64", "int64")))
+_FLOAT_NAMES = {getattr(torch, name): name for name in FLOATS}
 _constants: dict[tuple[int, torch.device], Tensor] = {}
 
 
 def _has_float64(device: torch.device) -> bool:
     """Apple's GPUs and several others have none."""
     return device.type in ("cpu", "cuda")
+
+
+def _is_dense_float(tensor: Tensor) -> bool:
+    return tensor.dtype in _FLOAT_NAMES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _moved(tensor: Tensor, like: Tensor) -> Tensor:
@@ -42,7 +47,7 @@ class TensorArrays(Backend[Tensor]):
     xp = torch
 
     def dtype_of(self, array: Tensor) -> str:
-        return dtype_name(array.dtype)
+        return _FLOAT_NAMES.get(array.dtype) or dtype_name(array.dtype)
 
     def parse_dtype(self, dtype: Any) -> str | None:
         return dtype_name(dtype) if isinstance(dtype, torch.dtype) else super().parse_dtype(dtype)
@@ -94,6 +99,8 @@ class TensorArrays(Backend[Tensor]):
         return _moved(torch.from_numpy(np.array(array, native, order="C")), like)
 
     def as_matrix_operand(self, name: str, value: object, like: Tensor) -> Tensor:
+        if type(value) is Tensor and type(like) is Tensor and value.is_cpu and like.is_cpu and _is_dense_float(value):
+            return value
         is_matrix = type(value) is np.ndarray and value.ndim == 2 and not is_dynamo_compiling()
         if is_matrix and value.flags.carray and value.dtype in _SHARED_TYPES:  # type: ignore[attr-defined]
             return _moved(torch.from_numpy(value), like)

@@ -157,7 +157,7 @@ def _promoted(
     if own != "float64" and (dtype := backend.autocast_type(query)):
         query, own = backend.cast(query, dtype), dtype
         operands["key"], operands["value"] = key, value = backend.cast(key, dtype), backend.cast(value, dtype)
-    is_wide = is_extreme(operands.get("scale", 1.0)) or is_extreme(operands.get("softcap", 1.0))
+    is_wide = len(operands) > 2 and (is_extreme(operands.get("scale", 1.0)) or is_extreme(operands.get("softcap", 1.0)))
     if query.dtype == key.dtype == value.dtype and own in FLOATS and factor is None and not is_wide:
         return query, None
     result = own if own in FLOATS else backend.default_float()

@@ -114,10 +114,11 @@ def attention(
     else:
         out, logsumexp, _ = backend.apply(ops.ATTENTION, x, given.with_seeds(rng))
     out = backend.cast(out, dtype) if dtype else out
-    results: tuple[Any, ...] = (out, logsumexp) if return_logsumexp else (out,)
-    results = results if has_heads else tuple([each[0] for each in results])
-    results = frame.relabelled(results) if frame else results
-    return results if return_logsumexp else results[0]  # type: ignore[return-value]
+    if has_heads and not (frame or return_logsumexp):
+        return out
+    results: Any = [each if has_heads else each[0] for each in ((out, logsumexp) if return_logsumexp else (out,))]
+    results = frame.relabelled(results) if frame else tuple(results)
+    return results if return_logsumexp else results[0]
 
 
 def _can_fuse(given: Arguments, rng: Rng) -> bool:
