@@ -243,6 +243,6 @@ def test_neon_compiles(program, variant):
 def test_attention_compiles_for_neon(monkeypatch):
     variants, load, x = set(), jit.load, np.ones((13, 5), np.float16)
     monkeypatch.setattr(jit, "load", lambda *key: variants.add(key) or load(*key))
-    smx.attention(x[:1], x, x), smx.attention_grad(x, x, x, x)
+    softmaxx.attention(x[:1], x, x), softmaxx.attention_grad(x, x, x, x)
     codes = [jit.compile_program(*key, NEON) for key in variants if key[0] == KERNELS]
     assert [code[18] for code in codes] == [ELF_MACHINE_AARCH64] * 3

@@ -109,6 +109,7 @@ def attention(
     given = parse(query, key, value, causal, window, offset, where, bias, scale, softcap, sinks, dropout)
     backend, x, operands, dtype, has_heads = given
     function = None if return_logsumexp else backend.fused_attention(x)
+    out: Any
     if function and _can_fuse(given, rng):
         out = formula.fused(formulas.Context(backend), function, x, **operands)
     else:
