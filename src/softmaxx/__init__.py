@@ -7,6 +7,7 @@ from softmaxx.ops.decoding.generation import LogitsFilter, generate
 from softmaxx.ops.decoding.sampling import filter_logits, sample
 from softmaxx.ops.decoding.token_stats import TokenStats, token_stats
 from softmaxx.ops.layers import LayerGradients
+from softmaxx.ops.losses.binary import binary_cross_entropy, binary_cross_entropy_and_grad
 from softmaxx.ops.losses.calibration import fit_temperature
 from softmaxx.ops.losses.cross_entropy import cross_entropy, cross_entropy_and_grad
 from softmaxx.ops.losses.information import (
@@ -29,8 +30,10 @@ from softmaxx.ops.output_layers.noise_losses import (
     sampled_softmax_loss_and_grad,
 )
 from softmaxx.ops.output_layers.sgd import sgd_step
+from softmaxx.ops.softmax.entmax import entmax15, entmax15_grad, sparsemax, sparsemax_grad
 from softmaxx.ops.softmax.forward import log_softmax, softmax, softmax_and_logsumexp
 from softmaxx.ops.softmax.gradients import log_softmax_grad, softmax_grad
+from softmaxx.ops.softmax.gumbel import gumbel_softmax, gumbel_softmax_grad
 from softmaxx.ops.softmax.is_distribution import is_distribution
 from softmaxx.ops.softmax.logsumexp import logsumexp
 from softmaxx.ops.softmax.segments import segment_log_softmax, segment_logsumexp, segment_softmax
@@ -48,16 +51,22 @@ __all__ = [
     "activations",
     "attention",
     "attention_grad",
+    "binary_cross_entropy",
+    "binary_cross_entropy_and_grad",
     "cross_entropy",
     "cross_entropy_and_grad",
     "distillation_loss",
     "distillation_loss_and_grad",
+    "entmax15",
+    "entmax15_grad",
     "entropy_from_logits",
     "entropy_from_logits_and_grad",
     "filter_logits",
     "fit_temperature",
     "generate",
     "get_num_threads",
+    "gumbel_softmax",
+    "gumbel_softmax_grad",
     "is_distribution",
     "kl_from_logits",
     "kl_from_logits_and_grad",
@@ -81,6 +90,8 @@ __all__ = [
     "softmax",
     "softmax_and_logsumexp",
     "softmax_grad",
+    "sparsemax",
+    "sparsemax_grad",
     "token_stats",
 ]
 pickling.store_under_public_names(globals())

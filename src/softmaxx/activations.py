@@ -1,8 +1,23 @@
-"""The classic activations. NAME_grad(x, grad_output, ...) gives each one's gradients without autograd."""
+"""Activations. NAME_grad(x, grad_output, ...) gives each one's gradients without autograd."""
 
 from softmaxx import pickling
+from softmaxx.ops.activations.gated import geglu, geglu_grad, swiglu, swiglu_grad
 from softmaxx.ops.activations.linear import linear, linear_grad
 from softmaxx.ops.activations.maxout import maxout, maxout_grad
+from softmaxx.ops.activations.piecewise import (
+    elu,
+    elu_grad,
+    hard_sigmoid,
+    hard_sigmoid_grad,
+    hard_silu,
+    hard_silu_grad,
+    leaky_relu,
+    leaky_relu_grad,
+    selu,
+    selu_grad,
+    softsign,
+    softsign_grad,
+)
 from softmaxx.ops.activations.pointwise import (
     abs,
     abs_grad,
@@ -24,30 +39,53 @@ from softmaxx.ops.activations.pointwise import (
     tanh_grad,
 )
 from softmaxx.ops.activations.rbf import rbf, rbf_grad
+from softmaxx.ops.activations.smooth import gelu, gelu_grad, mish, mish_grad, silu, silu_grad
 
 __all__ = [
     "abs",
     "abs_grad",
+    "elu",
+    "elu_grad",
+    "geglu",
+    "geglu_grad",
+    "gelu",
+    "gelu_grad",
+    "hard_sigmoid",
+    "hard_sigmoid_grad",
+    "hard_silu",
+    "hard_silu_grad",
     "hard_tanh",
     "hard_tanh_grad",
+    "leaky_relu",
+    "leaky_relu_grad",
     "linear",
     "linear_grad",
     "log_sigmoid",
     "log_sigmoid_grad",
     "maxout",
     "maxout_grad",
+    "mish",
+    "mish_grad",
     "rbf",
     "rbf_grad",
     "relu",
     "relu_grad",
+    "selu",
+    "selu_grad",
     "sigmoid",
     "sigmoid_grad",
+    "silu",
+    "silu_grad",
     "softplus",
     "softplus_grad",
+    "softsign",
+    "softsign_grad",
     "step",
     "step_grad",
     "stochastic_binary",
     "stochastic_binary_grad",
+    "swiglu",
+    "swiglu_grad",
     "tanh",
     "tanh_grad",
 ]

@@ -186,6 +186,9 @@ class Backend(abc.ABC, Generic[T]):
         """It keeps the axes."""
         return values.max(axis=axes, keepdims=True)
 
+    def erfc(self, array: T) -> T:
+        raise NotImplementedError
+
     def stop_gradient(self, array: T) -> T:
         return array
 

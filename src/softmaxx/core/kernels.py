@@ -128,8 +128,24 @@ class Maxout(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class Elementwise(Kernel):
+    """If the function gives two results, the other is "second"."""
+
     function: Callable[..., Any]  # function(maths, x, **operands), on any device's values; its repr must be stable
     is_elementwise = True
+
+
+class ElementwiseSum(Elementwise):
+    """The "sum" of the function over all axes."""
+
+    is_elementwise = False
+    longest_packed = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Entmax(Kernel):
+    """Sparsemax for a power of 1, and 1.5-entmax for 2. With "grad_output", x is that result and it gives the VJP."""
+
+    power: Literal[1, 2]
 
 
 class MatrixKernel(Kernel):

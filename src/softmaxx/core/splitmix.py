@@ -3,6 +3,7 @@
 from typing import Any
 
 BITS = 53
+SMALLEST = 2.0 ** -(BITS + 1)  # stands in for a draw of 0, where its log is taken
 _STEP, _ROUNDS = 0x9E3779B97F4A7C15 - 2**64, ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 

@@ -76,6 +76,13 @@ def host_array(name: str, value: object) -> np.ndarray:
     return real_array(name, values)
 
 
+def repeatable(rng: object) -> object:
+    """For a gradient that makes its function's draws again."""
+    if rng is None or type(rng).__name__ in ("Generator", "RandomState"):
+        raise TypeError(f"rng is {rng}, which would not repeat the forward pass's draws; give both the same seed")
+    return rng
+
+
 def present(**operands: object) -> Operands:
     return {name: value for name, value in operands.items() if value is not None}
 

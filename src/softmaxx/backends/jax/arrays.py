@@ -118,6 +118,9 @@ class JaxArrays(Backend[Array]):
         with jax.enable_x64(True):
             return splitmix.below(count, _hash(seed, places.astype(np.int64))).astype(places.dtype)
 
+    def erfc(self, array: Array) -> Array:
+        return jax.lax.erfc(array)
+
     def stop_gradient(self, array: Array) -> Array:
         return jax.lax.stop_gradient(array)
 

@@ -175,6 +175,9 @@ class TensorArrays(Backend[Tensor]):
     def amax(self, values: Tensor, axes: Shape) -> Tensor:
         return values.amax(axes, keepdim=True)
 
+    def erfc(self, array: Tensor) -> Tensor:
+        return torch.erfc(array)
+
     def stop_gradient(self, array: Tensor) -> Tensor:
         return array.detach()
 

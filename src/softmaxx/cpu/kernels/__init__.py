@@ -20,6 +20,8 @@ _MODULES: dict[type[kernels.Kernel], str] = {
     kernels.TokenStats: "decoding.token_stats",
     kernels.Maxout: "activations.maxout",
     kernels.Elementwise: "activations.elementwise",
+    kernels.ElementwiseSum: "activations.elementwise",
+    kernels.Entmax: "activations.entmax",
     kernels.GatherDot: "output_layers.gather",
     kernels.GatherSum: "output_layers.gather",
     kernels.ScatterAdd: "output_layers.scatter",

@@ -9,6 +9,7 @@ from decimal import Decimal
 
 import numpy as np
 
+from softmaxx.core import splitmix
 from softmaxx.core.polynomials import LN2, LOG2_E, atanh_tail, exp2_slope, high_and_low
 from softmaxx.cpu.compiler.ir import emit
 from softmaxx.cpu.compiler.isa import fma, lookup, residual, scalef, table_size
@@ -76,14 +77,19 @@ def expm1_near_zero(x: Value, tolerance: float) -> Value:
     return x * polynomial(x, slope)
 
 
-def exp_neg(x: Value, tolerance: float) -> Value:
-    """exp(-x) for x >= 0, with exp2's error. It is scaled up on the way, so that it reaches the subnormal range."""
-    lift = np.finfo(x.dtype).nmant + 3
-    return exp2(x, high_and_low(-LOG2_E, x.dtype), x.full(rounder(x.dtype) + lift), tolerance) * 2.0**-lift
+def exp_neg(x: Value, tolerance: float, factor: Value | None = None, low: Value | None = None) -> Value:
+    """factor * exp(-(x + low)) for x >= 0 and a tiny `low`, with exp2's error.
+
+    It is scaled up until the end, so that it reaches the subnormal range, and rounds there only once.
+    """
+    lift = np.finfo(x.dtype).nmant + 16
+    lifted = exp2(x, high_and_low(-LOG2_E, x.dtype), x.full(rounder(x.dtype) + lift), tolerance)
+    lifted = lifted if low is None else fma(lifted, -low, lifted)
+    return (lifted if factor is None else lifted * factor) * 2.0**-lift
 
 
 def expm1_of_twice(x: Value, tolerance: float) -> Value:
-    """exp(2 * x) - 1 for x from 0 to 40. The error is `tolerance`, relative, plus 2 ULP."""
+    """exp(2 * x) - 1 for x from -40 to 40. The error is `tolerance`, relative, plus 2 ULP."""
     info = np.finfo(x.dtype)
     anchor = 1.5 * 2.0**info.nmant + (info.maxexp - 1)  # leaves a power of two's exponent field in the low bits
     rounded = fma(x, float(2 * LOG2_E), anchor)
@@ -118,6 +124,12 @@ def log(high: Value, low: Value, tolerance: float) -> Value:
     log_mantissa = _log1p_by_atanh(excess, atanh_tail(0.03, tolerance))
     whole, (ln2_high, ln2_low) = exponent.to(I32).to(F64), high_and_low(LN2, F64)
     return fma(whole, ln2_high, fma(whole, ln2_low, log_mantissa))
+
+
+def gumbel(uniforms: Value, tolerance: float) -> Value:
+    """Standard Gumbel noise from float64 numbers from 0 up to 1."""
+    zero = uniforms.full(0)
+    return -log(-log(maximum(uniforms, splitmix.SMALLEST), zero, tolerance), zero, tolerance)
 
 
 def power_of_two(exponent: Value) -> Value:

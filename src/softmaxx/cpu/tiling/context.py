@@ -114,7 +114,7 @@ class Context:
         """The relative error allowed to polynomials."""
         if self.is_approximate:
             return 3e-4
-        results = [each for each in self.variant.operands if each.name in ("out", "logsumexp", "losses", "rest")]
+        results = [each for each in self.variant.operands if each.name in ("out", "logsumexp", "losses", "rest", "sum")]
         is_half = all(dtypes.storage(result.dtype).itemsize == 2 for result in results)
         return 2.0**-14 if is_half else float(np.finfo(self.dtype).eps) / 3
 

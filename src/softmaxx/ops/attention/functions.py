@@ -166,9 +166,7 @@ def attention_grad(
         grad_output, grad_logsumexp = frame.upstream(grad_output, grad_logsumexp)
     given = parse(query, key, value, causal, window, offset, where, bias, scale, softcap, sinks, dropout)
     backend, x, operands, _, has_heads = given
-    if "dropout" in operands and (rng is None or type(rng).__name__ in ("Generator", "RandomState")):
-        raise TypeError(f"rng is {rng}, which would not repeat the forward pass's dropout; give both the same seed")
-    operands = given.with_seeds(rng)
+    operands = given.with_seeds(checks.repeatable(rng) if "dropout" in operands else None)
     saved = operands | dict(zip(ops.RESULT_NAMES, backend.apply(ops.TILED, x, operands), strict=True)) | {"x": x}
     for name, upstream in checks.present(output=grad_output, logsumexp=grad_logsumexp).items():
         saved[f"grad_{name}"] = _upstream(backend, f"grad_{name}", upstream, saved[name], has_heads)

@@ -2,65 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Callable
-
-import numpy as np
 
 from softmaxx.core import splitmix
 from softmaxx.core.kernels import Elementwise
-from softmaxx.core.polynomials import LOG2_E, high_and_low
-from softmaxx.cpu.compiler.control import Exports
-from softmaxx.cpu.compiler.isa import residual
+from softmaxx.cpu.compiler.control import Exports, Variable
 from softmaxx.cpu.compiler.memory import WORD, load
-from softmaxx.cpu.compiler.values import F64, I64, Value, constant, join, maximum, minimum, vector, where
-from softmaxx.cpu.math.functions import exp2, exp_neg, log1p_up_to_one, rounder, tanh
-from softmaxx.cpu.tiling.context import tile_function
+from softmaxx.cpu.compiler.values import F64, I64, Value, first_lanes, join, vector, where
+from softmaxx.cpu.kernels.activations.maths import VectorMaths
+from softmaxx.cpu.tiling.context import Context, tile_function
 from softmaxx.cpu.tiling.pieces import Piece, Run
-from softmaxx.cpu.tiling.sweeps import write_rows
+from softmaxx.cpu.tiling.sweeps import PlainSum, reduce_rows, write_rows
 from softmaxx.cpu.tiling.variants import Variant
 from softmaxx.cpu.tiling.views import Position
-
-
-@dataclasses.dataclass(frozen=True)
-class VectorMaths:
-    """What such a function may use besides operators. All of these pass NaN on."""
-
-    dtype: np.dtype
-    tolerance: float
-    where = staticmethod(where)
-
-    def indicator(self, condition: Value) -> Value:
-        return where(condition, constant(1, self.dtype), 0.0)
-
-    def maximum(self, x: Value, floor: Value | float) -> Value:
-        return maximum(floor, x)
-
-    def minimum(self, x: Value, ceiling: Value | float) -> Value:
-        return minimum(ceiling, x)
-
-    def exp_neg_abs(self, x: Value, rate: Value | None = None) -> Value:
-        if rate is None:
-            return exp_neg(abs(x), self.tolerance)
-        exponent = abs(x) * rate
-        lost = where(exponent < math.inf, residual(abs(x), rate, exponent), 0.0)
-        rough = exp_neg(exponent, self.tolerance)
-        return rough - rough * lost
-
-    def exp(self, x: Value) -> Value:
-        anchor = x.full(rounder(x.dtype))
-        return exp2(minimum(1e3, x), high_and_low(LOG2_E, x.dtype), anchor, self.tolerance, saturates=True)
-
-    def log1p_up_to_one(self, x: Value) -> Value:
-        return log1p_up_to_one(x, self.tolerance)
-
-    def tanh(self, x: Value) -> Value:
-        return tanh(x, self.tolerance)
-
-    def bernoulli(self, chance: Value, uniforms: Value) -> Value:
-        """The kernel has already turned the seed into a number for each entry."""
-        return where(uniforms < chance.to(F64), chance.full(1), chance * 0.0)
 
 
 def _uniforms(piece: Piece, at: Position) -> Value:
@@ -74,9 +28,10 @@ def _uniforms(piece: Piece, at: Position) -> Value:
     return splitmix.uniforms(load(seed_address, F64), (view.address_of(at) - seed_address) // WORD + steps, I64, F64)
 
 
-def _apply(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
-    ctx = piece.ctx
-    views = {name: view for name, view in piece.views.items() if name not in ("seed", "mask", "out")}
+def _evaluator(piece: Piece, row: Value) -> Callable[[Run], list[list[Value]]]:
+    """Gives a run's vectors for each of the function's results."""
+    ctx, kernel = piece.ctx, piece.ctx.kernel(Elementwise)
+    views = {name: view for name, view in piece.views.items() if name not in ("seed", "mask", "out", "second", "sum")}
     start = Position(row, 0, None, False)
     constants = {
         name: view.load(start).to(ctx.dtype) for name, view in views.items() if view.operand.access == "repeated"
@@ -86,17 +41,46 @@ def _apply(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
         piece.prefetch(views[name], at)
         return constants[name] if name in constants else views[name].load(at).to(ctx.dtype)
 
-    def results(run: Run) -> list[Value]:
+    def results(run: Run) -> list[list[Value]]:
         inputs = {name: join([read(name, at) for at in run]) for name in views}
         if ctx.has("seed"):
             inputs["seed"] = join([_uniforms(piece, at) for at in run])
-        outputs = ctx.kernel(Elementwise).function(VectorMaths(ctx.dtype, ctx.tolerance()), **inputs)
+        found = kernel.function(VectorMaths(ctx.dtype, ctx.tolerance()), **inputs)
+        outputs = found if isinstance(found, tuple) else (found,)
         if ctx.has("mask"):
-            outputs = where(join([piece.views["mask"].load(at) for at in run]), 0.0, outputs)
-        return outputs.split(len(run))
+            outputs = tuple(where(join([piece.views["mask"].load(at) for at in run]), 0.0, each) for each in outputs)
+        return [each.split(len(run)) for each in outputs]
 
     return results
 
 
+def _write(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
+    evaluate = _evaluator(piece, row)
+
+    def results(run: Run) -> list[Value]:
+        first, *others = evaluate(run)
+        for at, second in zip(run, others[0], strict=True) if others else ():
+            piece.views["second"].store(at, second)
+        return first
+
+    return results
+
+
+def _accumulate(piece: Piece, row: Value, summary: Variable[PlainSum]) -> None:
+    evaluate, lanes = _evaluator(piece, row), piece.ctx.lanes
+    for run in piece.for_runs(row):
+        terms = zip(run, evaluate(run)[0], strict=True)
+        summary.value = summary.value.plus([where(first_lanes(at.count, lanes), each, 0.0) for at, each in terms])
+
+
+def _run(ctx: Context) -> None:
+    if ctx.has("out"):
+        write_rows(ctx, _write)
+        return
+    sums = reduce_rows(ctx, PlainSum, _accumulate)
+    for row in ctx.for_rows():
+        ctx.store_per_row("sum", row, sums(row).total.value())
+
+
 def exports(variant: Variant) -> Exports:
-    return {"run_task": tile_function(variant, lambda views, at, dtype: (), lambda ctx: write_rows(ctx, _apply))}
+    return {"run_task": tile_function(variant, lambda views, at, dtype: (), _run)}

@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 
-from softmaxx.cpu.compiler.control import Exports, Variable, choose, for_vectors
+from softmaxx.cpu.compiler.control import Exports, choose, for_vectors
 from softmaxx.cpu.compiler.values import Value, join, maximum, minimum, where
-from softmaxx.cpu.kernels.softmax.logits import read_logits
+from softmaxx.cpu.kernels.softmax.logits import find_peaks, larger, read_logits
 from softmaxx.cpu.tiling.context import Context, Table, tile_function
 from softmaxx.cpu.tiling.packing import pack
 from softmaxx.cpu.tiling.pieces import Piece, Run
 from softmaxx.cpu.tiling.plans import COLUMNS
-from softmaxx.cpu.tiling.sweeps import reduce_rows, write_rows
+from softmaxx.cpu.tiling.sweeps import write_rows
 from softmaxx.cpu.tiling.variants import Variant
 from softmaxx.cpu.tiling.views import Position
-
-
-def _larger(first: Value, second: Value) -> Value:
-    return where(second != second, second, maximum(second, first))
-
-
-@dataclasses.dataclass(frozen=True)
-class Peak:
-    """The largest entry, or NaN; and how many reach it."""
-
-    top: Value
-    ties: Value
-
-    @classmethod
-    def empty(cls, ctx: Context) -> Peak:
-        return Peak(ctx.full(-math.inf), ctx.full(0))
-
-    def merge(self, other: Peak) -> Peak:
-        top = _larger(self.top, other.top)
-        return Peak(top, where(self.top == top, self.ties, 0.0) + where(other.top == top, other.ties, 0.0))
-
-
-def _accumulate(piece: Piece, row: Value, peak: Variable[Peak]) -> None:
-    for run in piece.for_runs(row):
-        for entry in piece.logits(run):
-            peak.value = peak.value.merge(Peak(entry, entry.full(1)))
 
 
 def _tops_and_gradients(ctx: Context) -> Table[tuple[Value, Value]]:
@@ -55,7 +28,7 @@ def _gradients(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
 
 def _sweep_rows(ctx: Context) -> None:
     pack(ctx)
-    peaks = reduce_rows(ctx, Peak, _accumulate)
+    peaks = find_peaks(ctx)
     for row in ctx.for_rows():
         peak = peaks(row)
         if ctx.has("largest"):
@@ -77,7 +50,7 @@ def _compare_neighbours(ctx: Context) -> None:
         ]
         entries = join([views["x"].load(at).to(ctx.dtype) for at in run])
         while entries.lanes > lanes:
-            entries = _larger(*(entries.shuffle(range(first, entries.lanes, 2)) for first in (0, 1)))
+            entries = larger(*(entries.shuffle(range(first, entries.lanes, 2)) for first in (0, 1)))
         views["largest"].store(Position(row, 0, count, True), entries)
 
 

@@ -55,3 +55,37 @@ def find_tops(ctx: Context) -> Callable[[Value], Value]:
     """Returns a function that gives the largest logits of a vector's worth of rows."""
     tops = reduce_rows(ctx, _Top, _accumulate_top)
     return lambda row: tops(row).logit
+
+
+def larger(first: Value, second: Value) -> Value:
+    return where(second != second, second, maximum(second, first))
+
+
+@dataclasses.dataclass(frozen=True)
+class Peak:
+    """The largest entry, or NaN; and how many reach it."""
+
+    top: Value
+    ties: Value
+
+    @classmethod
+    def empty(cls, ctx: Context) -> Peak:
+        return Peak(ctx.full(-math.inf), ctx.full(0))
+
+    @property
+    def has_no_softmax(self) -> Value:
+        return (self.top != self.top) | ((self.top == math.inf) & (self.ties > 1.0))
+
+    def merge(self, other: Peak) -> Peak:
+        top = larger(self.top, other.top)
+        return Peak(top, where(self.top == top, self.ties, 0.0) + where(other.top == top, other.ties, 0.0))
+
+
+def _accumulate_peak(piece: Piece, row: Value, peak: Variable[Peak]) -> None:
+    for run in piece.for_runs(row):
+        for entry in piece.logits(run):
+            peak.value = peak.value.merge(Peak(entry, entry.full(1)))
+
+
+def find_peaks(ctx: Context) -> Callable[[Value], Peak]:
+    return reduce_rows(ctx, Peak, _accumulate_peak)
