@@ -113,3 +113,82 @@ CURVES = [  # name, settings, definition, derivative
     ("softplus", {}, softplus, sigmoid),
     ("softplus", {"beta": 0.3}, lambda x: softplus(0.3 * x) / 0.3, lambda x: sigmoid(0.3 * x)),
 ]
+
+
+def _exactly(function):
+    """A function of mpmath's numbers, applied to an array."""
+    import mpmath
+
+    def of_one(x):
+        with mpmath.workprec(90):
+            high = float(found := function(mpmath.mpf(float(x))))
+            return (
+                np.longdouble(high) + float(found - high)
+                if abs(high) > 1e-280
+                else np.longdouble(mpmath.nstr(found, 25))
+            )
+
+    return lambda x: np.array([of_one(each) for each in x.flat]).reshape(x.shape).astype(x.dtype)
+
+
+def normal_cdf(x):
+    import mpmath
+    import scipy.special
+
+    return scipy.special.ndtr(x) if x.dtype == np.float64 else _exactly(lambda each: mpmath.ncdf(max(each, -50)))(x)
+
+
+def _gated(name, settings, gate, gate_slope):
+    """x * gate(x). Beyond 1000, the gate is 0 or 1 in any float."""
+
+    def value(x):
+        return np.where(x > 1000, x, x.clip(-1000, 1000) * gate(x.clip(-1000, 1000)))
+
+    return name, settings, value, lambda x: gate(near := x.clip(-1000, 1000)) + near * gate_slope(near)
+
+
+def _root_two_over_pi(x):
+    return np.sqrt(1 / (2 * np.arctan(x.dtype.type(1))))
+
+
+def _tanh_logit(x, power=1):
+    return 2 * _root_two_over_pi(x) * (1 + power * x.dtype.type("0.044715") * x * x)
+
+
+def _elu(x, scale, depth):
+    return np.where(x > 0, x * scale, depth * np.expm1(np.minimum(x, 0)))
+
+
+def _elu_slope(x, scale, depth):
+    return np.where(x > 0, scale, depth * np.exp(np.minimum(x, 0)))
+
+
+SELU = 1.0507009873554804934, 1.0507009873554804934 * 1.6732632423543772848
+CURVES += [
+    _gated("silu", {}, sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
+    _gated("gelu", {}, normal_cdf, lambda x: np.exp(x * x / -2) * _root_two_over_pi(x) / 2),
+    _gated(
+        "gelu",
+        {"approximate": "tanh"},
+        lambda x: sigmoid(x * _tanh_logit(x)),
+        lambda x: sigmoid(x * _tanh_logit(x)) * sigmoid(-x * _tanh_logit(x)) * _tanh_logit(x, 3),
+    ),
+    _gated(
+        "mish",
+        {},
+        lambda x: np.tanh(softplus(x)),
+        lambda x: 4 * sigmoid(2 * softplus(x)) * sigmoid(-2 * softplus(x)) * sigmoid(x),
+    ),
+    _gated("hard_silu", {}, lambda x: np.clip(x + 3, 0, 6) / 6, lambda x: (abs(x) < 3) / x.dtype.type(6)),
+    ("hard_sigmoid", {}, lambda x: np.clip(x + 3, 0, 6) / 6, lambda x: (abs(x) < 3) / x.dtype.type(6)),
+    ("elu", {"alpha": 0.5}, lambda x: _elu(x, 1, 0.5), lambda x: _elu_slope(x, 1, 0.5)),
+    ("selu", {}, lambda x: _elu(x, *SELU), lambda x: _elu_slope(x, *SELU)),
+    ("leaky_relu", {}, lambda x: np.where(x > 0, x, x * 0.01), lambda x: np.where(x > 0, 1, 0.01)),
+    (
+        "softsign",
+        {},
+        lambda x: x.clip(-1e300, 1e300) / (1 + abs(x.clip(-1e300, 1e300))),
+        lambda x: (1 / (1 + abs(x))) ** 2,
+    ),
+]
+HAS_A_FLAT_POINT = "silu", "gelu", "mish", "hard_silu"  # between -3 and 0, where their derivative's bound is absolute

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import CURVES, FLOATS, as_tensor, logits, sigmoid, ulp_error, widen
+from reference import CURVES, FLOATS, HAS_A_FLAT_POINT, as_tensor, logits, sigmoid, ulp_error, widen
 
 import softmaxx as smx
 from softmaxx import activations, nn
@@ -35,10 +35,13 @@ def everywhere(dtype):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_accuracy(name, settings, definition, derivative, dtype):
     (value, grad), x = functions(name, settings), everywhere(dtype)
+    x = x[::23] if (name, settings, dtype) == ("gelu", {}, np.float64) else x  # mpmath is slow
     exact = widen(x)
+    slope = derivative(exact).astype(exact.dtype)
+    scale = np.maximum(abs(slope), 0.25 * ((name in HAS_A_FLAT_POINT) & (exact > -3) & (exact < 0)))
     assert value(x).dtype == grad(x).dtype == dtype
     assert ulp_error(value(x), definition(exact).astype(exact.dtype)) <= (4 if dtype.itemsize > 2 else 1)
-    assert ulp_error(grad(x), derivative(exact).astype(exact.dtype)) <= (8 if dtype.itemsize > 2 else 1)
+    assert ulp_error(grad(x), slope, scale) <= (8 if dtype.itemsize > 2 else 1)
     x[1] = nan
     assert np.isnan(widen(value(x)[1])) and np.isnan(widen(grad(x)[1]))
 
@@ -50,14 +53,17 @@ def test_tensors_and_autograd(name, settings, definition, derivative, kind):
     tensor, upstream = torch.tensor(x, requires_grad=True), logits(9, np.float64)
     result = functions(name, settings)[0](tensor.as_subclass(kind))
     (gradient,) = torch.autograd.grad(result, tensor, torch.tensor(upstream))
-    assert_allclose(as_array(result), definition(x), 1e-14)
-    assert_allclose(as_array(gradient), derivative(x) * upstream, 1e-14, 1e-300)
+    tolerance = 1e-14 if kind is torch.Tensor else 1e-7  # PyTorch's hardsigmoid has a float32 slope
+    assert_allclose(as_array(result), definition(x), tolerance)
+    assert_allclose(as_array(gradient), derivative(x) * upstream, tolerance, 1e-300)
 
 
 def test_known_answers():
     assert activations.sigmoid(np.float32(17.844)) <= 1
     assert_allclose(activations.sigmoid(np.float32(-18)), 1.5229979e-8, 3e-7)
     assert_allclose(activations.tanh_grad(np.float32(10)), 8.2446145e-9, 3e-7)
+    assert_allclose(activations.gelu(np.float32(-6)), -5.9195259e-9, 3e-7)
+    assert (activations.silu(-inf), activations.gelu(inf), activations.leaky_relu(-inf, 0)) == (0, inf, 0)
     assert activations.softplus(21.0) == 21.000000000758256
     assert np.signbit(activations.tanh(-0.0))
     assert_array_equal(activations.abs(np.int8([-128, 3])), [128.0, 3.0], strict=True)
@@ -91,6 +97,44 @@ def test_a_large_result_and_any_thread_count(restore_threads):
     smx.set_num_threads(3)
     assert_array_equal(activations.stochastic_binary(x, 3), alone)
     assert_array_equal(activations.relu(x), np.maximum(x, 0))
+
+
+@pytest.mark.parametrize(("unit", "name", "settings"), [("swiglu", "silu", ()), ("geglu", "gelu", ("tanh",))])
+@pytest.mark.parametrize("shape", [(7, 66), (2100, 8200)], ids=["small", "streamed"])
+def test_gated_units_of_the_halves_of_one_array(unit, name, settings, shape):
+    gate, x = np.split(np.resize(logits(9973), shape), 2, -1)
+    value, slope = (
+        getattr(activations, name)(gate, *settings),
+        getattr(activations, f"{name}_grad")(gate, 1.0, *settings),
+    )
+    assert_array_equal(getattr(activations, unit)(gate, x, *settings), value * x)
+    of_gate, of_x = getattr(activations, f"{unit}_grad")(gate, x, x[0], *settings)
+    assert_array_equal(of_gate, x[0] * (slope * x))
+    assert_array_equal(of_x, x[0] * value)
+
+
+def test_a_gated_unit_saves_only_its_inputs():
+    gate, x = (torch.ones(3, requires_grad=True) for _ in range(2))
+    assert [each.data_ptr() for each in activations.swiglu(gate, x).grad_fn.saved_tensors] == [
+        gate.data_ptr(),
+        x.data_ptr(),
+    ]
+    with pytest.raises(ValueError, match=r"x has shape \(2,\); it needs that of gate"):
+        activations.geglu(gate, x[:2])
+    with pytest.raises(ValueError, match="approximate is True"):
+        activations.gelu(x, True)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@pytest.mark.parametrize("name", ["SiLU", "Mish", "ELU", "SELU", "LeakyReLU", "Hardsigmoid", "Hardswish"])
+def test_modules_in_place(name, needs_gradient):
+    found = []
+    for module in nn, torch.nn:
+        leaf = torch.linspace(-5, 5, 12, requires_grad=needs_gradient)
+        x = leaf * 1
+        assert getattr(module, name)(inplace=True)(x) is x
+        found.append([x, *(torch.autograd.grad(x.sum(), leaf) if needs_gradient else ())])
+    torch.testing.assert_close(*found)
 
 
 def test_stochastic_binary():

@@ -284,6 +284,19 @@ def test_inputs_as_users_have_them():
     assert attention(column(1e-25), column(0, 1e-20), column(0, 1), scale=1e50) == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"bias": np.full(2, np.finfo(float).min)}, 15),
+        ({"offset": 2**31, "window": (2**30, 0)}, 0),
+        ({"offset": np.array(2**63 - 1), "window": (None, 1)}, 15),
+        ({"offset": 0, "window": (10**400, 10**400)}, 15),
+    ],
+)
+def test_extreme_arguments(options, expected):
+    assert attention(column(0), column(0, 0), column(10, 20), **options) == expected
+
+
 def test_the_result_lies_as_the_query_does():
     query, key, value, upstream = (each.swapaxes(1, 2).copy().swapaxes(1, 2) for each in inputs(20, 30, batch=(2,)))
     for each in attention(query, key, value), *attention_grad(query, key, value, upstream)[:3]:
@@ -308,6 +321,9 @@ def test_labels_are_kept_and_checked():
         xarray.DataArray(each, dims=dims) for each, dims in zip(arrays, map(list, ["qd", "kd", "ke"]), strict=False)
     ]
     assert attention(*named).dims == ("q", "e")
+    batch = named[1].expand_dims(batch=["a", "b"])
+    with pytest.raises(ValueError, match="axis 0 of key"):
+        attention(batch, batch[::-1], batch[::-1])
 
 
 @pytest.mark.parametrize(
@@ -342,7 +358,7 @@ def test_bad_arguments(change, error, message):
 
 def test_bad_arguments_of_the_gradient():
     arrays = inputs(20, 30)
-    for rng in None, np.random.default_rng(0):
+    for rng in None, np.random.default_rng(0), np.random.PCG64(0):
         with pytest.raises(TypeError, match="same seed"):
             attention_grad(*arrays, dropout=0.1, rng=rng)
     with pytest.raises(ValueError, match="grad_output has shape"):

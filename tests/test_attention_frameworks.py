@@ -153,6 +153,9 @@ MASK = torch.arange(600).reshape(20, 30) % 7 > 1
 CALLS = {
     "softmax": lambda f: f.softmax(X, 0, dtype=torch.float64) + f.log_softmax(X, dim=-1),
     "activations": lambda f: f.sigmoid(X) + f.logsigmoid(X) + f.tanh(X) + f.softplus(X, 2) + f.relu(X) + f.hardtanh(X),
+    "rectifiers": lambda f: f.gelu(X) + f.silu(X) + f.mish(X) + f.elu(X, 2.0) + f.selu(X) + f.leaky_relu(X, 0.3),
+    "hard ones": lambda f: f.softsign(X) + f.hardsigmoid(X) + f.hardswish(X) + f.gumbel_softmax(X * 1e5, hard=True),
+    "binary": lambda f: f.binary_cross_entropy_with_logits(X, X.cos(), X[0].exp(), pos_weight=X[1].exp()),
     "cross_entropy": lambda f: f.cross_entropy(X, LABELS, X[0].exp(), reduction="none", label_smoothing=0.1),
     "linear_cross_entropy": lambda f: f.linear_cross_entropy(X, X.cos(), LABELS, linear_bias=X[:, 0]),
     "linear_cross_entropy of probabilities": lambda f: f.linear_cross_entropy(X, X.cos(), X[:, :4].softmax(1)),
@@ -179,3 +182,38 @@ def test_functional_leaves_the_rest_to_pytorch():
     )
     with pytest.raises(RuntimeError):
         ours.scaled_dot_product_attention(QUERY, KEY, VALUE)  # grouped heads, without enable_gqa
+
+
+def test_any_other_name_in_functional_is_pytorchs():
+    assert ours.dropout is functional.dropout
+    assert ours.cross_entropy(X, LABELS, reduce=0).shape == (4,)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: smx.attention(x, x, x), lambda x: smx.linear_cross_entropy(x, x, LABELS)],
+    ids=["attention", "linear_cross_entropy"],
+)
+def test_checkpointing_of_functions_of_matrices(function):
+    x = X.clone().requires_grad_()
+    found = torch.utils.checkpoint.checkpoint(function, x, use_reentrant=False)
+    assert_tensors_close(*(torch.autograd.grad(each.sum(), x) for each in (found, function(x))))
+
+
+def test_export_with_dynamic_lengths():
+    class Model(torch.nn.Module):
+        def forward(self, query, key):
+            return smx.attention(query, key, key, causal=True, offset=key.shape[-2] - query.shape[-2])
+
+    sizes = [{2: torch.export.Dim(name, max=8192)} for name in "LS"]
+    exported = torch.export.export(Model(), (QUERY, KEY), dynamic_shapes=sizes).module()
+    arrays = QUERY[:, :, :5].contiguous(), KEY[:, :, :9].contiguous()
+    assert_tensors_close(exported(*arrays), Model()(*arrays))
+
+
+def test_a_query_with_no_key_spoils_no_gradient():
+    query, key, value, upstream = (each.detach() for each in tensors(3, 4))
+    query[:, 0], upstream[:, 0] = nan, nan
+    sinks, scale = (torch.ones(shape, requires_grad=True) for shape in ((2,), ()))
+    out = smx.attention(query, key, value, causal=True, offset=-1, sinks=sinks, scale=scale)
+    assert all(each.isfinite().all() for each in torch.autograd.grad(out, (sinks, scale), upstream))

@@ -55,12 +55,21 @@ FUNCTIONS = {
     "attention": lambda x, y: torch.mul(
         *smx.attention(x, y, y[:, :3].exp(), causal=True, bias=y[0, :3], sinks=x[0, 0], return_logsumexp=True)
     ),
+    "gated units": lambda x, y: smx.activations.swiglu(x, y) + smx.activations.geglu(y, x) + smx.activations.mish(x),
+    "entmax": lambda x, y: smx.sparsemax(x, where=KEEP, temperature=y[:, 0].exp()) + smx.entmax15(x + y, 0),
+    "gumbel_softmax": lambda x, y: smx.gumbel_softmax(x + y, temperature=0.7, rng=0),
+    "binary_cross_entropy": lambda x, y: smx.binary_cross_entropy(x * y, KEEP.expand(3, 4), pos_weight=[1, 2, 3, 4]),
+    "binary by its weights": lambda x, y: smx.binary_cross_entropy(x, y.sigmoid(), sample_weight=y[:, :1].exp()),
+    "penalties": lambda x, y: smx.softmax(smx.filter_logits(x, bias=y[0], history=IDS, repetition_penalty=1.5)),
     "entropy": lambda x, y: smx.entropy_from_logits(x + y, where=KEEP),
     "kl": lambda x, y: smx.kl_from_logits(x, y, temperature=2.0),
     "distillation": lambda x, y: smx.distillation_loss(x, y, temperature=2.0),
     "filter_logits": lambda x, y: smx.softmax(smx.filter_logits(x + y, top_k=3, top_p=0.9, temperature=0.7)),
     "token_stats": lambda x, y: sum(each * i for i, each in enumerate(smx.token_stats(x * y, LABELS)[:3], 1)),
     "token_stats of the best": lambda x, y: smx.token_stats(x, top_k=2, temperature=y[:, 0].exp()).top_log_probs,
+    "all of token_stats": lambda x, y: torch.cat(
+        [each.flatten() for each in smx.token_stats(x + y, LABELS, top_k=3, where=KEEP) if each.is_floating_point()]
+    ),
     "segment_softmax": lambda x, y: smx.segment_softmax(x + y, IDS),
     "segment_log_softmax": lambda x, y: smx.segment_log_softmax(x + y, IDS),
     "segment_logsumexp": lambda x, y: smx.segment_logsumexp(x + y, IDS)[::2],

@@ -20,6 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::Deprecat
 
 X, LABELS, NOISE = torch.linspace(-3, 3, 12).reshape(3, 4), torch.tensor([0, 3, 1]), smx.NoiseDistribution([4, 3, 2, 1])
 MODULES = [("Softmax", -1), ("LogSoftmax", -1), ("Sigmoid",), ("LogSigmoid",), ("Tanh",), ("Softplus", 2.0)]
+MODULES += [("GELU", "tanh"), ("SiLU",), ("Mish",), ("ELU", 0.5), ("SELU",), ("LeakyReLU", 0.2), ("Softsign",)]
+MODULES += [("Hardsigmoid",), ("Hardswish",)]
 KINDS = {
     "jagged": lambda: torch.nested.nested_tensor([X[:1], X[1:]], layout=torch.jagged),
     "nested": lambda: torch.nested.nested_tensor([X[:1], X[1:]]),

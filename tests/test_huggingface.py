@@ -81,3 +81,11 @@ def test_a_sink_for_each_query():
     attend = transformers.AttentionInterface()["softmaxx"]
     found, _ = attend(torch.nn.Module(), query, key, value, None, scaling=1.0, sinks=sinks)
     assert_close(found, (weights @ value).transpose(1, 2))
+
+
+def test_a_decoder_that_does_not_mark_its_causal_layers():
+    sizes = dict(encoder_layers=1, decoder_layers=1, encoder_ffn_dim=8, decoder_ffn_dim=8, block_size=4, init_std=0.5)
+    config = transformers.PegasusXConfig(vocab_size=50, d_model=32, num_global_tokens=2, **sizes)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="softmaxx").eval()
+    logits = model(torch.ones(2, 4, dtype=int), decoder_input_ids=torch.tensor([[1, 2, 3], [1, 2, 4]])).logits
+    assert_close(logits[0, :2], logits[1, :2])

@@ -28,6 +28,12 @@ FUNCTIONS = {  # of two 3 x 4 arrays
     "activations": lambda x, y: act.maxout(act.tanh(x) * act.softplus(y, 0.5), 2) + act.rbf(x, y[:2], 0.2),
     "linear_cross_entropy": lambda x, y: smx.linear_cross_entropy(x, y, IDS, linear_bias=y[:, 0]),
     "attention": lambda x, y: smx.attention(x, y, x * y, window=(1, 0), bias=y[0, :3], softcap=2.0, dropout=0.2, rng=0),
+    "relatives": lambda x, y: (
+        smx.entmax15(act.geglu(x, y))
+        + smx.sparsemax(x, 0)
+        + smx.gumbel_softmax(y, rng=0)
+        + smx.binary_cross_entropy(x, y > 0)
+    ),
     "nce": lambda x, y: smx.nce_loss(x, y, IDS, NOISE, IDS[:2], linear_bias=y[:, 0]),
 }
 

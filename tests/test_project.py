@@ -124,8 +124,8 @@ def test_the_readme_runs():
 def test_the_examples_in_contributing_work():
     exec(code_in("CONTRIBUTING.md"), names := dict(vars(pointwise)))
     x = np.array([-np.inf, -1, 0, 3])
-    assert names["softsign"](x).tolist() == [-1, -0.5, 0, 0.75]
-    assert names["softsign_grad"](x).tolist() == [0, 0.25, 1, 1 / 16]
+    assert names["squared_relu"](x).tolist() == [0, 0, 0, 9]
+    assert names["squared_relu_grad"](x).tolist() == [0, 0, 0, 6]
 
     exec(code_in("CONTRIBUTING.md", 1), names := {})
     exec(code_in("CONTRIBUTING.md", 2), names)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import reference
+import torch
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import BFLOAT16, logits, ulp_error, widen
@@ -51,3 +52,24 @@ def test_bad_arguments():
         softmaxx.token_stats([0, 0], top_k=3)
     with pytest.raises(ValueError, match=r"target is 2 at index \(1,\)"):
         softmaxx.token_stats([[0, 0]] * 2, [0, 2])
+
+
+@pytest.mark.parametrize(("shape", "top_k"), [((70, 64), 8), ((5, 300), 3), ((3, 20_000), 5), ((4, 1), 1)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_router_and_its_gradient(shape, top_k, order):
+    x, keep = np.asarray(logits(shape, np.float64).round(1), order=order), np.arange(shape[1]) % 5 != 2
+    tensor, upstream = torch.tensor(x, requires_grad=True), torch.tensor(logits((shape[0], top_k), np.float64))
+    stats = softmaxx.token_stats(tensor, top_k=top_k, where=keep, temperature=0.7)
+    logs = torch.where(torch.tensor(keep), tensor / 0.7, -np.inf).log_softmax(-1)
+    assert torch.equal(stats.top_ids, logs.argsort(descending=True, stable=True)[:, :top_k])
+    found = [
+        (each, *torch.autograd.grad(each, tensor, upstream))
+        for each in (stats.top_log_probs, logs.gather(1, stats.top_ids))
+    ]
+    torch.testing.assert_close(*found)
+
+
+def test_a_dominant_top_entry_keeps_its_gradient():
+    x = torch.tensor([[0.0, -30.0, -np.inf]], requires_grad=True)
+    (gradient,) = torch.autograd.grad(softmaxx.token_stats(x, top_k=3).top_log_probs, x, torch.tensor([[1.0, 0, 5]]))
+    np.testing.assert_allclose(gradient, [[np.exp(-30), -np.exp(-30), 0]], 1e-6)

@@ -5,6 +5,7 @@ from softmaxx.backends.numpy.sparse import SparseRows
 from softmaxx.ops.attention.functions import AttentionGradients, attention, attention_grad
 from softmaxx.ops.decoding.generation import LogitsFilter, generate
 from softmaxx.ops.decoding.sampling import filter_logits, sample
+from softmaxx.ops.decoding.speculative import verify_draft
 from softmaxx.ops.decoding.token_stats import TokenStats, token_stats
 from softmaxx.ops.layers import LayerGradients
 from softmaxx.ops.losses.binary import binary_cross_entropy, binary_cross_entropy_and_grad
@@ -93,5 +94,6 @@ __all__ = [
     "sparsemax",
     "sparsemax_grad",
     "token_stats",
+    "verify_draft",
 ]
 pickling.store_under_public_names(globals())

@@ -173,6 +173,10 @@ class Backend(abc.ABC, Generic[T]):
     def shape_of(self, array: T) -> Shape:
         return tuple(array.shape)
 
+    def has_fixed_shape(self, array: T) -> bool:
+        """If not, the graph that is being made serves many shapes, so no loop may depend on them."""
+        return all(isinstance(size, int) for size in array.shape)
+
     def reshape(self, array: Any, shape: Shape) -> T:
         return array if tuple(array.shape) == shape else array.reshape(shape)
 
@@ -195,6 +199,10 @@ class Backend(abc.ABC, Generic[T]):
     def vjp(self, function: Callable[..., tuple[T, ...]], inputs: Sequence[T], upstream: tuple[T, ...]) -> Sequence[T]:
         """The gradients of the inputs, by autodiff."""
         raise NotImplementedError
+
+    def native_formula(self, op: Op) -> Callable[..., T] | None:
+        """A formula for an op with one result that is built on the framework's own operator, and so is faster."""
+        return None
 
     def fused_attention(self, like: T) -> Callable[..., T] | None:
         """The framework's own, with PyTorch's signature, if it should serve this array in place of a formula."""

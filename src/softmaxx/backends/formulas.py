@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from softmaxx.backends.base import Backend
 from softmaxx.core import shapes
@@ -10,6 +10,8 @@ from softmaxx.core.dtypes import is_extreme
 from softmaxx.core.op import Call, Op, Role
 from softmaxx.core.shapes import Geometry, Spec
 from softmaxx.core.types import Array, Operand, Operands, Shape
+
+_KEEP_THEIR_TYPE = Role.LISTS, Role.ROW_DATA, Role.SEED, Role.BOUNDS
 
 
 class Context:
@@ -99,6 +101,8 @@ def evaluate(backend: Backend[Any], call: Call, values: Sequence[Operand], **ind
     assert function is not None, f"{op.name} has no formula"
     if op.is_on_matrices:
         results = function(Context(backend, call.options), operands.pop("x"), **operands, **indices)
+    elif (found := _by_native_operator(backend, call, operands, aligned, geometry)) is not None:
+        results = [found]
     else:
         x, arrays = _prepared(backend, call, operands, aligned, geometry)
         bounds = arrays.pop("bounds", None)
@@ -114,6 +118,25 @@ def evaluate(backend: Backend[Any], call: Call, values: Sequence[Operand], **ind
     )
 
 
+def _by_native_operator(
+    backend: Backend[Any], call: Call, operands: dict[str, Operand], aligned: Sequence[Shape], geometry: Geometry
+) -> Array | None:
+    """None unless the call is plain: floats in the result's type, along at most one axis, and with usual settings."""
+    function, (x, *others) = backend.native_formula(call.op), cast(list[Any], [*operands.values()])
+    if function is None or len(geometry.axes) > 1 or not geometry.shape or geometry.shape != backend.shape_of(x):
+        return None
+    arrays = {
+        name: value if type(value) is float else backend.reshape(value, shape)
+        for name, value, shape in zip(call.names, (x, *others), aligned, strict=True)
+    }
+    is_usual = (
+        "bounds" not in operands
+        and not geometry.has_empty_rows
+        and all(not is_extreme(each) for each in others if type(each) is float)
+    )
+    return function(*geometry.axes, **arrays) if is_usual and backend.dtype_of(x) == geometry.dtype else None
+
+
 def _prepared(
     backend: Backend[Any], call: Call, operands: dict[str, Operand], aligned: Sequence[Shape], geometry: Geometry
 ) -> tuple[Array, dict[str, Any]]:
@@ -127,7 +150,7 @@ def _prepared(
         if role is Role.LABELS:  # no unsigned label may wrap round to ignore_index
             array = backend.cast(array, "int64")
             array = backend.xp.clip(array, -1, None) if backend.dtype_of(value).startswith("u") else array
-        elif type(value) is not float and name != "where" and role not in (Role.LISTS, Role.SEED, Role.BOUNDS):
+        elif type(value) is not float and name != "where" and role not in _KEEP_THEIR_TYPE:
             array = backend.cast(array, dtype)
         arrays[name] = array
     x = arrays.pop("x")

@@ -14,8 +14,8 @@ _LOW_BITS = 11  # float64 holds the other 53 exactly
 
 
 def may_round(backend: Backend[Any], call: Call, values: Sequence[Any]) -> bool:
-    """The values are the backend's own arrays, or floats. x + bias is defined as rounded, so it needs no shift."""
-    names = () if "bias" in call.names else call.op.logits
+    """The values are the backend's own arrays, or floats. Logits with a bias or penalties are defined as rounded."""
+    names = () if {"bias", "history"} & {*call.names} else call.op.logits
     return any(_may_round(backend, values[call.names.index(name)]) for name in names)
 
 

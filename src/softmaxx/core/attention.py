@@ -134,8 +134,9 @@ class FewQueries(AttentionKernel):
 class AttentionGrad(AttentionKernel):
     """Gives the gradients of x, key and value.
 
-    A task makes all three for one key head, in five products. If that would leave threads idle, or if the keys' sums do
-    not fit, some tasks have a block of queries and the others a span of keys. That takes seven, for the same bits.
+    Usually a task makes all three for one key head, with five matrix products for each tile. If that would leave
+    threads idle, or the keys' sums would not fit, some tasks own a block of queries and the others a span of keys. Both
+    kinds then compute the scores, so a tile costs seven products. The bits are the same.
     """
 
     is_half: bool = False

@@ -109,17 +109,27 @@ class Divergence(_Loss):
     is_distillation: bool  # multiply by temperature**2
 
 
+@dataclasses.dataclass(frozen=True)
 class Sampling(Kernel):
-    """Applies top-k, top-p and min-p. Gives the filtered logits in "out", or else draws "ids"."""
+    """Applies the penalties and filters. Gives the filtered logits in "out", or else draws "ids"."""
 
+    replace: bool = True
     splits_rows = False
     longest_packed = 0
+
+
+class MinP(Kernel):
+    """The same logits if min-p is the only filter, which needs just each row's largest."""
 
 
 class TokenStats(Kernel):
     """Each row's entropy and logsumexp, and optionally its target's log-probability and its top k."""
 
     takes_logs = True
+
+
+class TokenStatsGrad(TokenStats):
+    """The logits' gradient, given those of all the statistics."""
 
 
 class Maxout(Kernel):

@@ -86,7 +86,8 @@ def _input_argument(op: Op, array: ArrayLayout, aligned: Shape, geometry: Geomet
         strides = c_strides(geometry.shape, array.dtype.itemsize)
     if role is Role.BOUNDS:
         strides = (array.strides[0], 0)
-    return Argument(array.name, array.dtype, strides, role in (Role.PER_ROW, Role.LABELS, Role.LISTS, Role.BOUNDS))
+    is_per_row = role in (Role.PER_ROW, Role.LABELS, Role.LISTS, Role.ROW_DATA, Role.BOUNDS)
+    return Argument(array.name, array.dtype, strides, is_per_row)
 
 
 def _result_argument(geometry: Geometry, result: Result, array: ArrayLayout) -> Argument:

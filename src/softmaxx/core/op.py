@@ -24,6 +24,7 @@ class Role(enum.Enum):
     LABELS = enum.auto()  # one integer a row
     PER_CLASS = enum.auto()  # one number for each place along the axis
     LISTS = enum.auto()  # for each row, a dense list along the last axis, whose length sets that of such results
+    ROW_DATA = enum.auto()  # the same, of any length; rows may share one
     SEED = enum.auto()  # one random float64, which stands for an independent one at each entry
     BOUNDS = enum.auto()  # cuts axis 0 of a 2-D x into ragged rows: row g is x[bounds[g] : bounds[g + 1]]
 

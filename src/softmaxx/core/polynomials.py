@@ -54,7 +54,7 @@ def _scaled_normal_tail(x: Decimal) -> Decimal:
 
 @functools.cache
 def normal_tail(largest: float, terms: int) -> list[float]:
-    """The q for which q(x / (x + NORMAL_PIVOT) - 1 / 2) / (x + NORMAL_PIVOT) is _scaled_normal_tail(x), up to `largest`.
+    """The q for which q(x / s - 1 / 2) / s is _scaled_normal_tail(x) up to `largest`, where s = x + NORMAL_PIVOT.
 
     It interpolates at Chebyshev's points, in decimals: Newton's divided differences, then Horner's rule on polynomials.
     """

@@ -55,7 +55,7 @@ def infer(call: Call, specs: Sequence[Spec], default_float: str) -> Geometry:
     sizes = _dimensions(call, specs) if op.is_on_matrices else {}
     for name, own, _ in specs:
         if (role := op.role(name)) is Role.WIDENING:
-            shape = _widened(name, own, shape)
+            shape = widened(name, own, shape)
         elif role is Role.LISTS:
             sizes["lists"] = own[-1]
         elif role is Role.BOUNDS:
@@ -90,7 +90,7 @@ def _dimensions(call: Call, specs: Sequence[Spec]) -> dict[str, Any]:
             continue
         if has_leading := "*" in names:
             names, leading, own = names[1:], shape[: 1 - len(names)], shape[1 - len(names) :]
-            sizes["*"] = _widened(f"the batch of {shown}", leading, sizes["*"], call.op.x_name)
+            sizes["*"] = widened(f"the batch of {shown}", leading, sizes["*"], call.op.x_name)
         if len(names) != len(own) or any(sizes.setdefault(n, s) != s for n, s in zip(names, own, strict=True)):
             wanted = ", ".join(["..."] * has_leading + [str(sizes.get(each, each)) for each in names])
             raise ValueError(f"{shown} has shape {shape}; it needs ({wanted})")
@@ -99,7 +99,7 @@ def _dimensions(call: Call, specs: Sequence[Spec]) -> dict[str, Any]:
     return sizes
 
 
-def _widened(name: str, own: Shape, common: Shape, x_name: str = "x") -> Shape:
+def widened(name: str, own: Shape, common: Shape, x_name: str = "x") -> Shape:
     rank = max(len(own), len(common))
     pairs = list(zip(*((1,) * (rank - len(shape)) + shape for shape in (own, common)), strict=True))
     if any(size != 1 and other != 1 and size != other for size, other in pairs):
@@ -138,6 +138,10 @@ def _aligned(op: Op, spec: Spec, geometry: Geometry) -> Shape:
     if isinstance(role, str) or role is Role.BOUNDS:
         return shape
     if role is Role.LISTS or (role is Role.PER_ROW and not shape):
+        return padded
+    if role is Role.ROW_DATA:
+        if not _fits(padded[:-1], full[:-1]):
+            raise ValueError(f"{name} has leading axes {shape[:-1]}; they must broadcast to the rows', {full[:-1]}")
         return padded
     if role is Role.PER_ROW:
         if _fits(shape, geometry.row_shape):

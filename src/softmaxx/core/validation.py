@@ -20,6 +20,7 @@ def check_ids(name: str, ids: np.ndarray, classes: int, ignored: int | None = No
         raise TypeError(f"{name} has dtype {ids.dtype}; pass integers")
     if ids.size and (ids.min() < 0 or int(ids.max()) >= classes):
         values, advice = ids.astype(np.float64), f"labels for {classes} classes run from 0 to {classes - 1}"
+        advice += ", so use binary_cross_entropy for binary scores" if classes == 1 else ""
         advice += "" if ignored is None else f", and {ignored} leaves a row out"
         is_valid = ((values >= 0) & (values < classes)) | (values == ignored)
         raise_unless(is_valid, ids, f"{name} is {{value}} at index {{index}}; {advice}")

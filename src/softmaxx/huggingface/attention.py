@@ -11,18 +11,17 @@ from softmaxx.backends.torch.private import constant_under_compile
 
 
 @constant_under_compile
-def _leaves_masks_to_us(config_class: type) -> bool:
-    """Whether the model hands its masks to the interface untouched. Others add them to scores of their own."""
+def _is_like_sdpa(config_class: type) -> bool:
+    """Whether the model hands boolean masks to the interface untouched, and marks its causal layers."""
     model = MODEL_MAPPING.get(config_class, None)
-    takes_other_masks = getattr(model, "_supports_sdpa", False) or getattr(model, "_supports_flex_attn", False)
-    return takes_other_masks and getattr(model, "_can_set_attn_implementation", bool)()
+    return getattr(model, "_supports_sdpa", False) and getattr(model, "_can_set_attn_implementation", bool)()
 
 
 def make_mask(*, config: object, q_length: int, kv_length: int, **settings: Any) -> Tensor | None:
     """Booleans, or None for no mask or a causal one. A model that we cannot vouch for gets eager attention's mask."""
     settings |= {"q_length": q_length, "kv_length": kv_length}
-    if not _leaves_masks_to_us(type(config)):
-        return masking_utils.eager_mask(**settings | {"allow_is_bidirectional_skip": False})
+    if not _is_like_sdpa(type(config)):
+        return masking_utils.eager_mask(**settings)
     if q_length != 1 and q_length != kv_length:  # so that None always means that the queries are the last positions
         settings["allow_is_causal_skip"] = False
     return masking_utils.sdpa_mask(**settings)
@@ -50,7 +49,7 @@ def attend(
     if is_causal is None:
         is_causal = getattr(module, "is_causal", None)
     if is_causal is None:
-        is_causal = _leaves_masks_to_us(type(getattr(module, "config", None)))
+        is_causal = _is_like_sdpa(type(getattr(module, "config", None)))
     options: dict[str, Any] = {"bias": position_bias}
     if attention_mask is None:
         if is_causal and query.shape[-2] > 1:

@@ -42,6 +42,19 @@ def _softplus(input: Tensor, beta: float, threshold: float) -> Tensor:
     return functional.softplus(input, beta, threshold)
 
 
+@torch.fx.wrap
+def _rectify(name: str, theirs: str, input: Tensor, inplace: bool, *settings: object) -> Tensor:
+    """Ours by `name`, or PyTorch's function `theirs`."""
+    if not is_supported(input):
+        function = getattr(functional, theirs)
+        result = function(input, approximate=settings[0]) if name == "gelu" else function(input, *settings)
+    elif inplace and not input.requires_grad:
+        return getattr(activations, name)(input, *settings, out=input)
+    else:  # the backward pass reads the input, so that must survive
+        result = getattr(activations, name)(input.clone() if inplace else input, *settings)
+    return input.copy_(result) if inplace else result
+
+
 class Sigmoid(torch.nn.Sigmoid):
     def forward(self, input: Tensor) -> Tensor:
         return torch.sigmoid(input) if torch.jit.is_scripting() else _sigmoid(input)
@@ -62,6 +75,69 @@ class Softplus(torch.nn.Softplus):
         if torch.jit.is_scripting():
             return functional.softplus(input, self.beta, self.threshold)
         return _softplus(input, self.beta, self.threshold)
+
+
+class GELU(torch.nn.GELU):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.gelu(input, approximate=self.approximate)
+        return _rectify("gelu", "gelu", input, False, self.approximate)
+
+
+class SiLU(torch.nn.SiLU):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.silu(input, self.inplace)
+        return _rectify("silu", "silu", input, self.inplace)
+
+
+class Mish(torch.nn.Mish):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.mish(input, self.inplace)
+        return _rectify("mish", "mish", input, self.inplace)
+
+
+class ELU(torch.nn.ELU):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.elu(input, self.alpha, self.inplace)
+        return _rectify("elu", "elu", input, self.inplace, self.alpha)
+
+
+class SELU(torch.nn.SELU):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.selu(input, self.inplace)
+        return _rectify("selu", "selu", input, self.inplace)
+
+
+class LeakyReLU(torch.nn.LeakyReLU):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.leaky_relu(input, self.negative_slope, self.inplace)
+        return _rectify("leaky_relu", "leaky_relu", input, self.inplace, self.negative_slope)
+
+
+class Softsign(torch.nn.Softsign):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.softsign(input)
+        return _rectify("softsign", "softsign", input, False)
+
+
+class Hardsigmoid(torch.nn.Hardsigmoid):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.hardsigmoid(input, self.inplace)
+        return _rectify("hard_sigmoid", "hardsigmoid", input, self.inplace)
+
+
+class Hardswish(torch.nn.Hardswish):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.hardswish(input, self.inplace)
+        return _rectify("hard_silu", "hardswish", input, self.inplace)
 
 
 class Abs(torch.nn.Module):

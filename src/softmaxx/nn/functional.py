@@ -1,6 +1,6 @@
-"""The functions of torch.nn.functional that softmaxx has, with the same signatures.
+"""torch.nn.functional, with our own function wherever we have one. Any other name is PyTorch's.
 
-PyTorch's own function gets any call that ours does not take, so its errors and rarer arguments stay as they are.
+PyTorch's function also gets the tensors that ours do not take, such as sparse or nested ones.
 """
 
 from typing import Any
@@ -12,24 +12,41 @@ from torch.nn.functional import hardtanh, linear, relu
 
 import softmaxx
 from softmaxx.core.types import Reduction
-from softmaxx.nn.activations import _log_sigmoid, _sigmoid, _softplus, _tanh
+from softmaxx.nn.activations import _log_sigmoid, _rectify, _sigmoid, _softplus, _tanh
 from softmaxx.nn.drop_in import is_supported
-from softmaxx.nn.softmax import _cross_entropy, _normalise
+from softmaxx.nn.softmax import _binary_cross_entropy, _cross_entropy, _normalise
 
 __all__ = [
+    "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "elu",
+    "gelu",
+    "gumbel_softmax",
+    "hardsigmoid",
+    "hardswish",
     "hardtanh",
+    "leaky_relu",
     "linear",
     "linear_cross_entropy",
     "log_softmax",
     "logsigmoid",
+    "mish",
     "relu",
     "scaled_dot_product_attention",
+    "selu",
     "sigmoid",
+    "silu",
     "softmax",
     "softplus",
+    "softsign",
     "tanh",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(functional, name)
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
@@ -58,6 +75,70 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return _softplus(input, beta, threshold)
 
 
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _rectify("silu", "silu", input, inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _rectify("mish", "mish", input, inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return _rectify("elu", "elu", input, inplace, alpha)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _rectify("selu", "selu", input, inplace)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _rectify("leaky_relu", "leaky_relu", input, inplace, negative_slope)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _rectify("hard_sigmoid", "hardsigmoid", input, inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _rectify("hard_silu", "hardswish", input, inplace)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    return _rectify("gelu", "gelu", input, False, approximate)
+
+
+def softsign(input: Tensor) -> Tensor:
+    return _rectify("softsign", "softsign", input, False)
+
+
+@torch.fx.wrap
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """`eps` has no effect, as in PyTorch."""
+    if not is_supported(logits) or not logits.numel():
+        return functional.gumbel_softmax(logits, tau, hard, dim=dim)
+    return softmaxx.gumbel_softmax(logits, dim, temperature=tau, hard=hard)
+
+
+def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """The first two are deprecated, but still override the third."""
+    if size_average is None and reduce is None:
+        return "mean" if reduction == "elementwise_mean" else reduction
+    reduces, averages = (each is None or each for each in (reduce, size_average))
+    return "none" if not reduces else "mean" if averages else "sum"
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    return _binary_cross_entropy(input, target, weight, pos_weight, _reduction(size_average, reduce, reduction))
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -68,8 +149,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    if size_average is not None or reduce is not None:
-        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    reduction = _reduction(size_average, reduce, reduction)
     options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": float(label_smoothing)}
     return _cross_entropy(input, target, weight, **options)
 

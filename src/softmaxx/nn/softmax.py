@@ -31,6 +31,22 @@ def _cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, **optio
 
 
 @torch.fx.wrap
+def _binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: Any
+) -> Tensor:
+    """PyTorch's mean divides by the number of entries, whatever their weights."""
+    if not is_supported(input, target, weight, pos_weight) or not input.numel():
+        options: dict[str, Any] = {"reduction": reduction, "pos_weight": pos_weight}
+        return functional.binary_cross_entropy_with_logits(input, target, weight, **options)
+    if weight is None:
+        return softmaxx.binary_cross_entropy(input, target, pos_weight=pos_weight, reduction=reduction)
+    weights = weight[(None,) * (input.ndim - weight.ndim)]
+    own: Reduction = "sum" if reduction == "mean" else reduction
+    loss = softmaxx.binary_cross_entropy(input, target, pos_weight=pos_weight, sample_weight=weights, reduction=own)
+    return loss / input.numel() if reduction == "mean" else loss
+
+
+@torch.fx.wrap
 def _distillation_loss(student: Tensor, teacher: Tensor, **options: Any) -> Tensor:
     return softmaxx.distillation_loss(student, teacher, **options)
 
@@ -61,6 +77,15 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         return _cross_entropy(
             input, target, self.weight, ignore_index=ignored, label_smoothing=smoothing, reduction=reduction
         )
+
+
+class BCEWithLogitsLoss(torch.nn.BCEWithLogitsLoss):
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return functional.binary_cross_entropy_with_logits(
+                input, target, self.weight, reduction=self.reduction, pos_weight=self.pos_weight
+            )
+        return _binary_cross_entropy(input, target, self.weight, self.pos_weight, self.reduction)
 
 
 class DistillationLoss(torch.nn.Module):

@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ def host_array(name: str, value: object) -> np.ndarray:
 
 def repeatable(rng: object) -> object:
     """For a gradient that makes its function's draws again."""
-    if rng is None or type(rng).__name__ in ("Generator", "RandomState"):
+    if not (hasattr(rng, "__index__") or hasattr(rng, "ndim") or type(rng) is np.random.SeedSequence):
         raise TypeError(f"rng is {rng}, which would not repeat the forward pass's draws; give both the same seed")
     return rng
 
@@ -151,6 +151,15 @@ def in_range(name: str, value: Any, x: object, allows: Predicate, advice: str) -
     if not is_valid.all():
         raise ValueError(f"{name} holds {values[~is_valid].flat[0]}; {advice}")
     return float(values) if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+def settings(x: object, ranges: Mapping[str, tuple[int, Predicate, str]], values: Sequence[object]) -> Operands:
+    """Those that are not off. `ranges` has for each the value that means off, and the arguments of `in_range`."""
+    return {
+        name: in_range(name, value, x, allows, advice)
+        for (name, (off, allows, advice)), value in zip(ranges.items(), values, strict=True)
+        if value is not None and (type(value) not in (int, float) or value != off)
+    }
 
 
 def positive(name: str, value: object, x: object) -> Operands:

@@ -12,6 +12,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from softmaxx.backends.base import Backend
 from softmaxx.backends.dispatch import NUMPY, backend_of
 from softmaxx.backends.formulas import Rows
 from softmaxx.backends.vjp import Backward
@@ -20,6 +21,11 @@ from softmaxx.core.op import OUT, Op, Result, Role
 from softmaxx.core.types import Array, Operand, Operands
 
 Pointwise = Callable[..., Array | tuple[Array, Array]]
+
+
+def gumbel_noise(backend: Backend[Any], seed: Array, places: Array) -> Array:
+    xp = backend.xp
+    return -xp.log(-xp.log(xp.clip(backend.hashed_uniforms(seed, places), splitmix.SMALLEST, None)))
 
 
 class Maths:
@@ -73,8 +79,7 @@ class Maths:
 
     def gumbel(self, seed: Array) -> Array:
         """Standard Gumbel noise for each entry."""
-        uniforms = self.xp.clip(self.backend.hashed_uniforms(seed, self._places()), splitmix.SMALLEST, None)
-        return self.backend.cast(-self.xp.log(-self.xp.log(uniforms)), self.backend.dtype_of(self.x))
+        return self.backend.cast(gumbel_noise(self.backend, seed, self._places()), self.backend.dtype_of(self.x))
 
     def _places(self) -> Array:
         return self.backend.arange(math.prod(self.x.shape), self.x).reshape(self.x.shape)

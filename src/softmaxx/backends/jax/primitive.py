@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from softmaxx.backends import batching, formulas
@@ -41,6 +42,11 @@ class Static(NamedTuple):
     @property
     def array_names(self) -> list[str]:
         return [name for name, each in zip(self.call.names, self.floats, strict=True) if each is None]
+
+    @property
+    def is_float(self) -> list[bool]:
+        """For each result. Only those have tangents."""
+        return [result.dtype != "index" for result in self.call.op.returned]
 
     @property
     def may_vary(self) -> bool:
@@ -123,7 +129,9 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Array | None], static: Stat
     results, varying = _bind(*arrays, static=static), tuple(i for i, each in enumerate(tangents) if each is not None)
     has_vjps = all(static.array_names[i] in static.call.op.vjps for i in varying)
     find = _bind_tangents if has_vjps else _tangents_by_formula
-    return results, find(*arrays, *results, *(tangents[i] for i in varying), static=static, varying=varying)
+    found = iter(find(*arrays, *results, *(tangents[i] for i in varying), static=static, varying=varying))
+    pairs = zip(results, static.is_float, strict=True)
+    return results, [next(found) if is_float else np.zeros(each.shape, jax.dtypes.float0) for each, is_float in pairs]
 
 
 _bind: private.Rule = private.define("softmaxx", run=_run, infer=_infer, lower=_lower, batch=_batch, jvp=_jvp)
@@ -142,14 +150,15 @@ def _tangents_by_formula(*operands: Array, static: Static, varying: Sequence[int
     def formula(*varied: Array) -> tuple[Array, ...]:
         return static.formula(*(dict(enumerate(arrays)) | dict(zip(varying, varied, strict=True))).values(), **indices)
 
-    return list(jax.jvp(formula, [arrays[i] for i in varying], list(tangents))[1])
+    return list(itertools.compress(jax.jvp(formula, [arrays[i] for i in varying], list(tangents))[1], static.is_float))
 
 
 def _transpose(upstream: Sequence[Array], operands: Sequence[Any], static: Static, varying: Sequence[int]) -> list[Any]:
     (arrays, results, tangents), call = _split(operands, static, varying), static.call
     known = dict(zip(call.names, static.values(arrays), strict=True))
     known |= {result.name: each for result, each in zip(call.op.returned, results, strict=True)}
-    needed = tuple(static.array_names[i] for i in varying)
+    needed, given = tuple(static.array_names[i] for i in varying), iter(upstream)
+    upstream = [next(given) if is_float else None for is_float in static.is_float]
     backward = Backward(
         static.backend, call, {name: known[name] for name in call.saved_names(needed)}, needed, upstream
     )
@@ -184,7 +193,9 @@ def _second_jvp(operands: Sequence[Array], tangents: Sequence[Array | None], **s
 _bind_tangents = private.define(
     "softmaxx_tangents",
     run=_tangents_by_formula,
-    infer=lambda *operands, static, varying: _split(operands, static, varying)[1],
+    infer=lambda *operands, static, varying: [
+        *itertools.compress(_split(operands, static, varying)[1], static.is_float)
+    ],
     lower=lambda target, *operands, **settings: _tangents_by_formula(*operands, **settings),
     batch=_batch_tangents,
     jvp=_second_jvp,

@@ -169,6 +169,9 @@ class TensorArrays(Backend[Tensor]):
     def hashed_integers(self, seed: Tensor, places: Tensor, count: int) -> Tensor:
         return splitmix.below(count, self._hash(seed, places))
 
+    def has_fixed_shape(self, array: Tensor) -> bool:
+        return not is_exporting() and super().has_fixed_shape(array)  # Dynamo passes a symbolic size off as an int
+
     def arange(self, count: int, like: Tensor) -> Tensor:
         return _moved(torch.arange(count, device=like.device), like)
 
@@ -187,7 +190,7 @@ class TensorArrays(Backend[Tensor]):
         return torch.func.vjp(function, *inputs)[1](upstream)
 
     def fused_attention(self, like: Tensor) -> Callable[..., Tensor] | None:
-        """It has no forward mode. On the CPU a formula runs only for what our kernels, and so it too, cannot do."""
+        """It serves other devices than the CPU, except in forward mode and under torch.func."""
         is_usable = not (like.is_cpu or private.is_in_forward_mode() or private.are_transforms_active())
         return functional.scaled_dot_product_attention if is_usable else None
 

@@ -70,10 +70,12 @@ def _pull_back_transformed(
     return torch.func.vjp(function, *inputs)[1](tuple(upstream))
 
 
-def gradients(ctx: Context, upstream: Sequence[Tensor], pull_back: PullBack = _pull_back_eagerly) -> list[Any]:
+def gradients(
+    ctx: Context, tensors: Sequence[Tensor | None], upstream: Sequence[Tensor], pull_back: PullBack = _pull_back_eagerly
+) -> list[Any]:
     """Autograd itself sums each over the axes along which its operand was broadcast, and converts its type."""
     backend, (call, needs, needed, has_vjps, names, _, _), floats = ctx.notes
-    kept = zip(names, ctx.saved_tensors, floats, strict=True)
+    kept = zip(names, tensors, floats, strict=True)
     saved = {name: number if tensor is None else tensor for name, tensor, number in kept}
     if has_vjps:
         found = map(Backward(backend, call, saved, needed, upstream).gradient, needed)
@@ -152,8 +154,9 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors  # only once, as checkpointing demands; it raises if an input has changed
         # Assigning to `.data`, or freeing the storage as FSDP does, escapes autograd's own check.
-        if ctx.layouts is not None and _layouts(ctx.saved_tensors) != ctx.layouts:
+        if ctx.layouts is not None and _layouts(tensors) != ctx.layouts:
             raise RuntimeError(
                 "an input has been freed, or has changed its shape, type or device, since the forward pass"
             )
@@ -163,13 +166,12 @@ class _Eager(torch.autograd.Function):
             if ctx.forecast and scale is not None:
                 ctx.forecast.observe(scale)
             if early and (scale == ctx.scale or (not ctx.forecast and address_of(upstream[0]))):
-                _ = ctx.saved_tensors  # raises, as autograd always does, if an input has changed or been freed
                 if ctx.forecast:
                     ctx.forecast.waiting = None
                 found = iter(early if scale == ctx.scale else [each.mul_(upstream[0]) for each in early])
                 return None, *[next(found) if each else None for each in ctx.notes[1].needs]
         del early  # before its replacement is made
-        return None, *gradients(ctx, upstream)
+        return None, *gradients(ctx, tensors, upstream)
 
 
 _apply = private.fast_apply(_Eager)
@@ -191,7 +193,7 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients(ctx, upstream, _pull_back_transformed)
+        return None, None, *gradients(ctx, ctx.saved_tensors, upstream, _pull_back_transformed)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], backend: Backend[Tensor], call: Call, *values: Any) -> Any:

@@ -1,6 +1,6 @@
 """Runs an Op on PyTorch tensors, by the cheapest way that is right for the call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from softmaxx.backends import formulas, integers
 from softmaxx.backends.numpy.backend import clobbers
 from softmaxx.backends.plans import PLANS
-from softmaxx.backends.torch import autograd, cpu, launch, operator, private, sparse
+from softmaxx.backends.torch import autograd, cpu, launch, native, operator, private, sparse
 from softmaxx.backends.torch.arrays import TensorArrays
 from softmaxx.backends.torch.memory import PLAIN_TYPES, address_of, as_numpy, layout_of
 from softmaxx.backends.torch.modes import is_portable, is_tracing_or_transformed
@@ -64,7 +64,7 @@ class TorchBackend(TensorArrays):
         if x.is_cuda and op.autocasts and dtype is out is None and x.dtype in _HALVES:
             dtype = "float32" if torch.is_autocast_enabled("cuda") else None
         call, values = Call(op, ("x", *operands), axis, dtype, keepdims, options), (x, *operands.values())
-        if len(op.logits) > x.is_floating_point():  # some logits may be integers
+        if op.logits and (len(op.logits) > 1 or not x.is_floating_point()):
             values = self._converted(call, values)
             if integers.may_round(self, call, values):
                 return integers.apply_shifted(self, call, values, out)
@@ -127,6 +127,9 @@ class TorchBackend(TensorArrays):
                 return out, *run()
         first, *rest = self._evaluate_traced(call, values) if is_traced else self._evaluate(call, values)
         return out.copy_(first), *rest
+
+    def native_formula(self, op: Op) -> Callable[..., Tensor] | None:
+        return native.FORMULAS.get(op.name)
 
     def sparse_gradient(self, shape: Shape, ids: Tensor, scales: Tensor, vectors: Tensor) -> Tensor:
         return sparse.gradient(shape, ids, scales, vectors)

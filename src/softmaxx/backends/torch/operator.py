@@ -61,7 +61,7 @@ def register(backend: Backend[Tensor]) -> None:
         autograd.save(ctx, backend, tape, values, output)
 
     def backward(ctx: autograd.Context, upstream: list[Tensor]) -> tuple[list[Tensor | None], None]:
-        return autograd.gradients(ctx, upstream), None
+        return autograd.gradients(ctx, ctx.saved_tensors, upstream), None
 
     # Each call of a torch.library.custom_op would cost twice as much.
     torch.library.define(

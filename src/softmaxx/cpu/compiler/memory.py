@@ -17,6 +17,7 @@ from softmaxx.cpu.compiler.values import (
     constant,
     first_lanes,
     from_lanes,
+    lanes_from_bits,
     llvm_type,
     minimum,
 )
@@ -40,6 +41,18 @@ def load(address: Int, dtype: np.dtype = I64, lanes: int = 0, count: Value | Non
         return Value(emit.instruction(text), dtype, lanes)
 
     return masked() if emit.isa.has_fast_masks else choose(count == lanes, lambda: load(address, dtype, lanes), masked)
+
+
+def load_bits(address: Value, index: Value, lanes: int) -> Value:
+    """A vector of booleans from a little-endian bitmap. `index` is a multiple of `lanes`."""
+    bits = load(address + (index >> 3), np.dtype(f"u{max(1, lanes // 8)}"))
+    return lanes_from_bits(bits if lanes >= 8 else bits >> (index & 7).to(bits.dtype), lanes)
+
+
+def load_expanded(address: Value, dtype: np.dtype, is_chosen: Value) -> Value:
+    """Adjacent elements, spread over the chosen lanes. The others are 0."""
+    zeros = constant(0, dtype, is_chosen.lanes)
+    return zeros.like(emit.instruction(call_text("masked.expandload", zeros.type, pointer(address), is_chosen, zeros)))
 
 
 def load_constant(address: Int) -> Value:

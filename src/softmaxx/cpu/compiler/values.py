@@ -253,6 +253,12 @@ def first_lanes(count: Int | None, lanes: int) -> Value:
     return constant(True, BOOL, lanes) if count is None else vector(range(lanes), I32) < as_value(count).to(I32)
 
 
+def lanes_from_bits(bits: Value, lanes: int) -> Value:
+    """True in lane i if bit i is set."""
+    low = bits.name if 8 * bits.dtype.itemsize == lanes else emit.pure(f"trunc {bits} to i{lanes}")
+    return Value(emit.pure(f"bitcast i{lanes} {low} to {llvm_type(BOOL, lanes)}"), BOOL, lanes)
+
+
 def transpose(vectors: Sequence[Value]) -> list[Value]:
     """Transpose a square of lanes by swapping ever smaller blocks."""
     square, size = list(vectors), len(vectors)

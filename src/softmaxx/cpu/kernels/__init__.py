@@ -18,6 +18,8 @@ _MODULES: dict[type[kernels.Kernel], str] = {
     kernels.Divergence: "losses.divergence",
     kernels.Sampling: "decoding.sampling",
     kernels.TokenStats: "decoding.token_stats",
+    kernels.TokenStatsGrad: "decoding.token_stats_grad",
+    kernels.MinP: "decoding.min_p",
     kernels.Maxout: "activations.maxout",
     kernels.Elementwise: "activations.elementwise",
     kernels.ElementwiseSum: "activations.elementwise",

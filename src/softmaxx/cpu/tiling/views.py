@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from softmaxx.cpu.compiler import dtypes
+from softmaxx.cpu.compiler.control import when
 from softmaxx.cpu.compiler.isa import lanes_of
 from softmaxx.cpu.compiler.memory import gather, gather_at, load, scatter, store
 from softmaxx.cpu.compiler.values import I64, Int, Value, minimum, vector
@@ -80,6 +81,15 @@ class View:
 
     def store(self, at: Position, value: Value) -> None:
         store_vector(self.operand.dtype, *self._locate(at), value, at.count)
+
+    def store_where(self, at: Position, value: Value, is_chosen: Value) -> None:
+        """Across rows, at a vector of columns."""
+        assert isinstance(at.column, Value)
+        stored = dtypes.encode(value, self.operand.dtype)
+        for lane in range(self.lanes):
+            with when(is_chosen.lane(lane)):
+                offset = (at.row + lane) * self.row_stride + at.column.lane(lane) * self.column_stride
+                store(self.address + offset, stored.lane(lane))
 
 
 Views: TypeAlias = dict[str, View]  # by name, in the order of the operands

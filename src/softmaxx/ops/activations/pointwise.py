@@ -28,7 +28,7 @@ def step(x: Input[ArrayT], threshold: ArrayLike = 0.0, *, out: ArrayT | None = N
     >>> act.step([-1.0, 0.0])
     array([0., 1.])
     """
-    return run(_STEP.value, x, {"threshold": setting("threshold", threshold, x)}, out)
+    return run(_STEP.value, x, {"threshold": _setting("threshold", threshold, x)}, out)
 
 
 def step_grad(x: Input[ArrayT], grad_output: ArrayLike = 1.0, *, out: ArrayT | None = None) -> ArrayT:
@@ -279,14 +279,14 @@ def stochastic_binary_grad(x: Input[ArrayT], grad_output: ArrayLike = 1.0, *, ou
     return run(_SIGMOID.grad, x, {"grad_output": grad_output}, out)
 
 
-def setting(name: str, value: object, x: object) -> Operand:
+def _setting(name: str, value: object, x: object) -> Operand:
     if type(value) is float and value == value:
         return value
     return checks.in_range(name, value, x, lambda each: each >= -math.inf, "pass a number")
 
 
 def _bounds(x: object, given_low: object, given_high: object) -> Operands:
-    low, high = setting("low", given_low, x), setting("high", given_high, x)
+    low, high = _setting("low", given_low, x), _setting("high", given_high, x)
     known = (low, high) if type(low) is type(high) is float else (peek(low), peek(high))
     if known[0] is None or known[1] is None:
         low, high = (

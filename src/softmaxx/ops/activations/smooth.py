@@ -1,6 +1,6 @@
 """The smooth relatives of ReLU: x times a gate that rises from 0 to 1.
 
-Each is written on x's magnitude, with an exponential that only falls, so nothing overflows and the lower tail is accurate.
+Each is written with exp(-|x|) or its like, so nothing overflows and the lower tail is accurate.
 """
 
 import math

@@ -8,11 +8,12 @@ import numpy as np
 from softmaxx.backends.base import Backend
 from softmaxx.backends.dispatch import backend_of
 from softmaxx.core.dtypes import FLOATS, INTEGERS, compute_type, is_extreme
-from softmaxx.core.types import Array, Operand, Operands, Shape
+from softmaxx.core.shapes import widened
+from softmaxx.core.types import Array, Operands, Shape
 from softmaxx.ops import checks
 
 Window = tuple[int | None, int | None] | None
-_FAR = 2**30  # a wider window is no limit, and sums with it fit JAX's int32
+_WIDEST = 2**62  # a wider window is no limit
 
 
 class Arguments(NamedTuple):
@@ -22,17 +23,19 @@ class Arguments(NamedTuple):
     dtype: str | None  # of the result, if the query was widened from that
     has_heads: bool
 
-    @property
-    def heads_shape(self) -> Shape:
-        shapes = self.query.shape[:-3], self.operands["key"].shape[:-3], self.operands["value"].shape[:-3]
-        leading = shapes[0] if shapes[0] == shapes[1] == shapes[2] else self.backend.xp.broadcast_shapes(*shapes)
-        return (*leading, self.query.shape[-3])
-
     def with_seeds(self, rng: object) -> Operands:
         """The operands, with a seed for each head if there is dropout."""
         if "dropout" not in self.operands:
             return self.operands
-        return self.operands | {"seeds": self.backend.random_words(self.heads_shape, rng, self.query)}
+        heads = (*leading_shape(self.query, self.operands), self.query.shape[-3])
+        return self.operands | {"seeds": self.backend.random_words(heads, rng, self.query)}
+
+
+def leading_shape(query: Array, operands: Operands) -> Shape:
+    leading = tuple(query.shape[:-3])
+    for name in "key", "value":
+        leading = widened(f"the batch of {name}", tuple(operands[name].shape[:-3]), leading, "query")
+    return leading
 
 
 def parse(
@@ -55,6 +58,9 @@ def parse(
     query = convert("query", query, query)
     key, value = convert("key", key, query), convert("value", value, query)
     has_heads = query.ndim > 2 or key.ndim > 2 or value.ndim > 2
+    if query.ndim == key.ndim == value.ndim == 2 and (query.shape[1], value.shape[0]) != (key.shape[1], key.shape[0]):
+        found = f"query, key and value have shapes {tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+        raise ValueError(f"{found}; they need (L, D), (S, D) and (S, E)")
     if query.ndim < 3 or key.ndim < 3 or value.ndim < 3:
         query, key, value = _with_heads("query", query), _with_heads("key", key), _with_heads("value", value)
     operands: Operands = {"key": key, "value": value}
@@ -65,7 +71,7 @@ def parse(
     if sinks is not None:
         operands["sinks"] = _numbers("sinks", convert("sinks", sinks, query), backend, "pass a logit for each head")
     if causal is not False or window is not None or offset is not None:
-        operands |= _diagonals(backend, query, key, _sides(causal, window), offset)
+        operands |= _diagonals(backend, query, operands, _sides(causal, window), offset)
     if softcap is not None:
         operands["softcap"] = _number("softcap", softcap, lambda cap: 0 < cap < math.inf, "finite and above 0")
     if type(dropout) is not float or dropout:
@@ -124,29 +130,40 @@ def _sides(causal: object, window: object) -> list[int | None]:
     return [left, 0 if causal else right]
 
 
-def _diagonals(backend: Backend[Any], query: Array, key: Array, sides: list[int | None], offset: Any) -> Operands:
+def _diagonals(
+    backend: Backend[Any], query: Array, operands: Operands, sides: list[int | None], offset: Any
+) -> Operands:
     """The first and the last key of query 0, where there is such a limit."""
-    length, keys, (left, right) = query.shape[-2], key.shape[-2], sides
-    position: Operand
+    length, keys, (left, right) = query.shape[-2], operands["key"].shape[-2], sides
+    position: Any
     if offset is None:
         if (left is not None or right is not None) and length != keys:
             advice = f"pass offset={keys - length} if they follow cached keys, or offset=0 as PyTorch's is_causal means"
             raise ValueError(f"offset is missing, but there are {length} queries for {keys} keys; {advice}")
-        position = 0.0
+        position = 0
     elif isinstance(offset, int) or not (hasattr(offset, "ndim") or isinstance(offset, list | tuple | range)):
-        position = float(checks.integer("offset", offset, "an integer, or one for each entry of the leading axes"))
+        is_symbolic = type(offset).__name__ == "SymInt"  # as torch.export makes of a difference of lengths
+        position = offset if is_symbolic else checks.integer("offset", offset, "an integer, or one a batch entry")
     else:
-        offsets = backend.as_matrix_operand("offset", offset, query)
-        if (dtype := backend.dtype_of(offsets)) not in INTEGERS and 0 not in offsets.shape:
-            raise TypeError(f"offset has dtype {dtype}; pass integers")
-        leading = (1,) * (key.ndim - query.ndim) + tuple(query.shape[:-3])
-        if offsets.ndim > len(leading):
-            raise ValueError(
-                f"offset has shape {tuple(offsets.shape)}; pass one for each entry of the axes before the heads"
-            )
-        position = backend.cast(offsets, "int64")
-    diagonals = {} if left is None or left >= _FAR else {"first": position - left}
-    return diagonals if right is None or right >= _FAR else diagonals | {"last": position + right}
+        position = _offsets(backend, offset, query, operands)
+    steps = checks.present(first=None if left is None else -left, last=right)
+    if isinstance(position, int):
+        return {name: float(position + step) for name, step in steps.items() if abs(step) < _WIDEST}
+    if not hasattr(position, "ndim"):
+        position = backend.arange(1, query)[0] + position
+    limit = 2 ** (8 * position.dtype.itemsize - 2) - 1  # JAX's int64 may be int32, and the sum must not wrap
+    position = backend.xp.clip(position, -limit, limit)
+    return {name: position + step for name, step in steps.items() if abs(step) <= limit}
+
+
+def _offsets(backend: Backend[Any], offset: object, query: Array, operands: Operands) -> Array:
+    offsets = backend.as_matrix_operand("offset", offset, query)
+    if (dtype := backend.dtype_of(offsets)) not in INTEGERS and 0 not in offsets.shape:
+        raise TypeError(f"offset has dtype {dtype}; pass integers")
+    sizes = list(zip(offsets.shape[::-1], (leading := leading_shape(query, operands))[::-1], strict=False))
+    if offsets.ndim > len(leading) or any(own != 1 and own != size for own, size in sizes):
+        raise ValueError(f"offset has shape {tuple(offsets.shape)}; pass one for each entry of the batch, {leading}")
+    return backend.cast(offsets, "int64")
 
 
 def _promoted(
@@ -162,5 +179,10 @@ def _promoted(
         return query, None
     result = own if own in FLOATS else backend.default_float()
     floats = [each for each in map(backend.dtype_of, (key, value)) if each in FLOATS]
-    widened = backend.cast(query, "float64" if is_wide else compute_type(result, *floats))
-    return widened if factor is None else widened * factor, result
+    wide = backend.cast(query, "float64" if is_wide else compute_type(result, *floats))
+    if factor is not None:  # the gradient of a query that is not finite is NaN or 0, and 0 must stay so
+        is_finite = backend.xp.isfinite(wide)
+        wide = backend.xp.where(
+            is_finite, backend.xp.where(is_finite, wide, 0.0) * factor, wide * backend.stop_gradient(factor)
+        )
+    return wide, result

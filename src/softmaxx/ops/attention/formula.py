@@ -6,7 +6,7 @@ from typing import Any
 
 from softmaxx.backends.formulas import Context
 from softmaxx.core import attention
-from softmaxx.core.dtypes import compute_type
+from softmaxx.core.dtypes import FLOATS, compute_type
 from softmaxx.core.types import Array, Operand, Operands
 from softmaxx.ops.softmax.forward import SOFTMAX_AND_LOGSUMEXP
 
@@ -52,10 +52,10 @@ def _by_query_head(context: Context, of_keys: Array, heads: int) -> Array:
 
 
 def _grouped_product(rows: Array, matrices: Array) -> Array:
-    """[..., H, L, A] @ [..., G, A, B], with no copy of a matrix for each head."""
+    """[..., H, L, A] @ [..., G, A, B]."""
     (*leading, heads, length, width), key_heads = rows.shape, matrices.shape[-3]
-    found = rows.reshape(*leading, key_heads, heads // max(1, key_heads) * length, width) @ matrices
-    return found.reshape(*found.shape[:-3], heads, length, found.shape[-1])
+    found = rows.reshape(*leading, key_heads, heads // max(1, key_heads), length, width) @ matrices[..., None, :, :]
+    return found.reshape(*found.shape[:-4], heads, length, found.shape[-1])
 
 
 def _survives(context: Context, seeds: Array, queries: Array, keys: Array, rate: Operand) -> Array:
@@ -64,6 +64,15 @@ def _survives(context: Context, seeds: Array, queries: Array, keys: Array, rate:
     if type(rate) is float:
         return attention.draw(*hashes) > int(rate * 2**attention.DRAW_BITS) - 1
     return attention.draw(*hashes) > context.backend.cast(rate * 2**attention.DRAW_BITS, "int64") - 1
+
+
+def _narrowed(context: Context, bias: Array, dtype: str) -> Array:
+    """A finite number stays finite, so that it drops no key."""
+    xp, backend = context.xp, context.backend
+    if (own := backend.dtype_of(bias)) in FLOATS and FLOATS.index(own) > FLOATS.index(dtype):
+        largest = float(xp.finfo(getattr(xp, dtype)).max)
+        bias = xp.where(xp.isinf(bias), bias, xp.clip(bias, -largest, largest))
+    return backend.cast(bias, dtype)
 
 
 def _scale(x: Array, operands: Operands) -> Operand:
@@ -92,7 +101,7 @@ def formula(context: Context, x: Array, key: Array, value: Array, **operands: An
         if "softcap" in own:
             scores = xp.tanh(scores / own["softcap"]) * own["softcap"]
         if "bias" in own:
-            scores = scores + backend.cast(own["bias"], dtype)
+            scores = scores + _narrowed(context, own["bias"], dtype)
         if is_masked:
             kept = _kept(context, queries, keys, own)
             scores = scores + xp.where(
@@ -109,8 +118,12 @@ def formula(context: Context, x: Array, key: Array, value: Array, **operands: An
             weights = xp.where(survives, weights, 0.0) / (1 - own["dropout"] + (own["dropout"] == 1))
         return xp.moveaxis(xp.concatenate([_grouped_product(weights, value), logsumexp], -1), -2, 0)
 
-    tile_rows = max(1, _TILE_ENTRIES // max(1, math.prod(leading) * heads * key_count))
-    both = xp.moveaxis(backend.map_tiles(of_tile, xp.moveaxis(x, -2, 0), tile_rows), 0, -2)
+    if backend.has_fixed_shape(x) and backend.has_fixed_shape(key):
+        tile_rows = max(1, _TILE_ENTRIES // max(1, math.prod(leading) * heads * key_count))
+        both = backend.map_tiles(of_tile, xp.moveaxis(x, -2, 0), tile_rows)
+    else:
+        both = of_tile(slice(None))
+    both = xp.moveaxis(both, 0, -2)
     return [both[..., :-1], both[..., -1], xp.zeros_like(both[..., -1])]
 
 
@@ -129,7 +142,8 @@ def fused(
         (key, is_bad_key), (value, is_bad_value) = _finite_part(context, key), _finite_part(context, value)
         is_bad = _by_query_head(context, is_bad_key | is_bad_value, heads)
     if is_causal:
-        is_spoiled = is_spoiled | (queries >= backend.amax(xp.where(is_bad, -keys, -x.shape[-2]), (-1,))[..., 0] * -1)
+        first_bad_key = xp.amin(xp.where(is_bad, keys, x.shape[-2]), -1)
+        is_spoiled = is_spoiled | (queries >= first_bad_key)
     if kept is not None:
         kept = xp.broadcast_to(kept, (*_with_rank(kept, rank).shape[:-1], key.shape[-2]))
         has_keys = xp.any(kept, -1)
@@ -139,7 +153,7 @@ def fused(
         )
         is_spoiled, mask = (is_spoiled | (counts > 0)) & has_keys, kept | ~has_keys[..., None]
         if "bias" in operands:
-            bias = backend.cast(operands["bias"], backend.dtype_of(x))
+            bias = _narrowed(context, operands["bias"], backend.dtype_of(x))
             mask = xp.where(kept, bias, xp.where(mask, xp.zeros_like(x[..., :1, :1].sum()), -math.inf))
     arrays = [_with_rank(xp.broadcast_to(each, (*leading, *each.shape[-3:])), rank) for each in (x, key, value)]
     rate, scale = operands.get("dropout", 0.0), _scale(x, operands)

@@ -102,10 +102,12 @@ def attention(
            [15.]])
     """
     frame = (
-        labels.Frame(query, key, value, where=where, bias=bias, sinks=sinks) if backend_of(query).has_labels else None
+        labels.Frame(query, key, value, where=where, bias=bias, sinks=sinks, offset=offset)
+        if backend_of(query).has_labels
+        else None
     )
     if frame:
-        query, key, value, where, bias, sinks = frame.values
+        query, key, value, where, bias, sinks, offset = frame.values
     given = parse(query, key, value, causal, window, offset, where, bias, scale, softcap, sinks, dropout)
     backend, x, operands, dtype, has_heads = given
     function = None if return_logsumexp else backend.fused_attention(x)
@@ -159,10 +161,12 @@ def attention_grad(
            [ 2.5]])
     """
     frame = (
-        labels.Frame(query, key, value, where=where, bias=bias, sinks=sinks) if backend_of(query).has_labels else None
+        labels.Frame(query, key, value, where=where, bias=bias, sinks=sinks, offset=offset)
+        if backend_of(query).has_labels
+        else None
     )
     if frame:
-        query, key, value, where, bias, sinks = frame.values
+        query, key, value, where, bias, sinks, offset = frame.values
         grad_output, grad_logsumexp = frame.upstream(grad_output, grad_logsumexp)
     given = parse(query, key, value, causal, window, offset, where, bias, scale, softcap, sinks, dropout)
     backend, x, operands, _, has_heads = given
@@ -179,7 +183,10 @@ def attention_grad(
 
 
 def _upstream(backend: Backend[Any], name: str, value: object, result: Array, has_heads: bool) -> Array:
-    array, shape = backend.as_matrix_operand(name, value, result), tuple(result.shape[not has_heads :])
+    array, shape = (
+        backend.as_matrix_operand(name, value, result),
+        tuple(result.shape if has_heads else result.shape[1:]),
+    )
     if array.ndim and tuple(array.shape) != shape:
         raise ValueError(f"{name} has shape {tuple(array.shape)}; it needs the result's, {shape}")
     return backend.xp.broadcast_to(array, result.shape)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from softmaxx.backends.dispatch import labels_of
 
 _AXES = {  # each argument's last axes; those before them are the leading ones
@@ -12,6 +14,7 @@ _AXES = {  # each argument's last axes; those before them are the leading ones
     "where": ("head", "query", "key"),
     "bias": ("head", "query", "key"),
     "sinks": ("head",),
+    "offset": (),
     "grad_output": ("head", "query", "value width"),
     "grad_logsumexp": ("head", "query"),
 }
@@ -20,10 +23,12 @@ _AXES = {  # each argument's last axes; those before them are the leading ones
 class Frame:
     """The labels of one call's arguments. The query has some."""
 
-    def __init__(self, query: object, key: object, value: object, **others: object) -> None:
+    def __init__(self, query: Any, key: Any, value: object, **others: object) -> None:
         given = {"query": query, "key": key, "value": value, **others}
         self._labelled: dict[str, Any] = {}
         self._seen: dict[object, tuple[str, Any, Any]] = {}  # by axis: the first argument with it, its name and labels
+        query_heads, key_heads = (np.shape(each)[-3:-2] for each in (query, key))
+        self._is_grouped = query_heads != key_heads
         self.values = [self._checked(name, each) for name, each in given.items()]
 
     def _checked(self, name: str, argument: object) -> Any:
@@ -33,7 +38,10 @@ class Frame:
         axes = [*range(-rank, 0), *_AXES[name]][-rank:] if rank else []
         for i, axis in enumerate(axes):
             title, index = own.names and own.names[i], own.indexes[i]
+            axis = "head" if axis == "key head" and not self._is_grouped else axis
             first, first_title, first_index = self._seen.setdefault(axis, (name, title, index))
+            if first_index is None:
+                self._seen[axis] = name, title or first_title, index
             has_other_labels = index is not None and first_index is not None and not index.equals(first_index)
             if has_other_labels or (title and first_title and title != first_title):
                 advice = "attention goes by position, so give both the same axes and labels, or pass plain arrays"

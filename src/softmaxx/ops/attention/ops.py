@@ -90,7 +90,8 @@ def gradients(backend: Backend[Any], saved: Operands, needed: tuple[str, ...]) -
         found["bias"] = backend.apply(_BIAS_GRAD, x, operands)
     if "sinks" in needed:
         logsumexp, dtype = saved["logsumexp"], backend.dtype_of(saved["logsumexp"])
-        mean = (backend.cast(saved["grad_output"], dtype) * backend.cast(saved["output"], dtype)).sum(-1)
+        output = backend.cast(saved["output"], dtype)
+        mean = (xp.where(output == 0, 0.0, backend.cast(saved["grad_output"], dtype)) * output).sum(-1)
         gap = backend.cast(saved["sinks"], dtype)[..., None] - xp.where(xp.isinf(logsumexp), 0.0, logsumexp)
         terms = xp.exp(gap - saved["remainder"]) * (saved.get("grad_logsumexp", 0.0) - mean)
         found["sinks"] = xp.where(xp.isinf(logsumexp), 0.0, terms).sum(-1)

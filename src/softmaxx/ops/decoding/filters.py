@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from softmaxx.core.kernels import TOP_P_SLACK
 from softmaxx.core.op import Role
 from softmaxx.core.types import Array, Operand, Operands
 from softmaxx.ops import checks
+from softmaxx.ops.decoding import history
 from softmaxx.ops.softmax.formula import distribution, ranking, read_logits
+from softmaxx.ops.softmax.forward import logit_operands
 
 _RANGES: dict[str, tuple[int, checks.Predicate, str]] = {  # the value that means off, a test, and what to ask for
     "temperature": (1, lambda value: (value >= 0) & (value < math.inf), "it must be finite and 0 or more"),
@@ -20,30 +23,31 @@ _RANGES: dict[str, tuple[int, checks.Predicate, str]] = {  # the value that mean
     "min_p": (0, lambda value: (value >= 0) & (value <= 1), "pass a number from 0 to 1"),
     "min_keep": (1, lambda value: (value >= 1) & (value % 1 == 0), "pass a whole number, 1 or more"),
 }
-OPERANDS = dict.fromkeys(_RANGES, Role.PER_ROW) | {"where": Role.BROADCAST}
+OPERANDS = dict.fromkeys(_RANGES, Role.PER_ROW) | dict.fromkeys(("where", "bias"), Role.BROADCAST) | history.OPERANDS
 
 
-def operands_of(logits: Array, where: object, settings: Sequence[object]) -> Operands:
-    """Those that are not off. `settings` are in the order in which they apply."""
-    operands = {} if where is None else {"where": where}
-    for (name, (off, allows, advice)), value in zip(_RANGES.items(), settings, strict=True):
-        if value is not None and (type(value) not in (int, float) or value != off):
-            operands[name] = checks.in_range(name, value, logits, allows, advice)
-    return operands
+def operands_of(
+    logits: Array, where: object, bias: object, settings: Sequence[object], bitmask_and_history: Sequence[object]
+) -> Operands:
+    """Those that are not off. The filters, and the penalties after the history, are in the order of their use."""
+    operands = logit_operands(bias, where) | checks.settings(logits, _RANGES, settings)
+    return operands | history.operands_of(logits, *bitmask_and_history)
 
 
 def filtered(
     rows: Rows,
     x: Array,
     where: Array | None = None,
+    bias: Operand | None = None,
     temperature: Operand = 1.0,
     top_k: Operand = 0.0,
     top_p: Operand | None = None,
     min_p: Operand | None = None,
     min_keep: Operand = 1.0,
+    **penalties: Any,
 ) -> tuple[Array, Array, Array]:
     """The logits, with -inf where dropped and NaN in a faulty row; the temperature to apply; and which are faulty."""
-    xp, backend, logits = rows.xp, rows.backend, read_logits(rows, x, where=where)
+    xp, backend, logits = rows.xp, rows.backend, history.penalised(rows, read_logits(rows, x, bias, where), **penalties)
     top, ones = rows.max(logits), rows.ones(logits)
     count = xp.where(ones * top_k < 1, 0.0, xp.maximum(ones * top_k, ones * min_keep)) + 0 * min_keep  # NaN stays
     is_greedy = ones * temperature == 0
@@ -65,13 +69,29 @@ def filtered(
     return xp.where(is_faulty, math.nan, logits), divisor, is_faulty
 
 
-def fault(logits: Array, where: object, is_faulty: np.ndarray) -> ValueError:
+def fault(logits: Array, operands: Operands, is_faulty: np.ndarray) -> ValueError:
     """The error for the first faulty row."""
     index, values = tuple(map(int, np.argwhere(np.asarray(is_faulty))[0])), checks.host_array("logits", logits)
-    if (labelled := labels_of("logits", logits)) is not None:
-        where = labelled.align("where", where, range(values.ndim))
-    keeps = np.broadcast_to(True if where is None else checks.host_array("where", where), values.shape)
-    row = np.ma.compressed(values[index][keeps[index]]).astype(np.float64)
-    cause = "holds NaN" if np.isnan(row).any() else "holds +inf more than once" if np.isposinf(row).any() else None
+    labelled, classes = labels_of("logits", logits), values.shape[-1]
+
+    def row_of(name: str, default: object) -> np.ndarray:
+        given = operands.get(name, default)
+        array = checks.host_array(name, labelled.align(name, given, range(values.ndim)) if labelled else given)
+        return np.broadcast_to(
+            array, (*values.shape[:-1], *(array.shape[-1:] if name in history.OPERANDS else [classes]))
+        )[index]
+
+    ids, words = row_of("history", [0]), row_of("bitmask", [-1] * (classes // 32 + 1)).astype("<i4")
+    if (ids >= classes).any():
+        return ValueError(history.BAD_ID.format(value=ids.max(), index=(*index, int(ids.argmax()))))
+    keeps = row_of("where", True) & np.unpackbits(words.view(np.uint8), count=classes, bitorder="little").astype(bool)
+    with np.errstate(invalid="ignore"):
+        row = np.ma.compressed((values[index].astype(np.float64) + row_of("bias", 0.0))[keeps])
     place = f"row {index[0] if len(index) == 1 else index} of logits" if index else "logits"
-    return ValueError(f"{place} {cause or 'is all -inf or dropped'}, so there is nothing to draw from")
+    if np.isnan(row).any() or np.isposinf(row).sum() > 1:
+        cause = "holds NaN" if np.isnan(row).any() else "holds +inf more than once"
+    elif operands.get("draws", 1) > 1 and (row > -math.inf).any():
+        return ValueError(f"{place} has fewer than num_samples entries left to draw; lower that, or use replace=True")
+    else:
+        cause = "is all -inf or dropped"
+    return ValueError(f"{place} {cause}, so there is nothing to draw from")

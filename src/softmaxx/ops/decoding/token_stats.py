@@ -1,7 +1,7 @@
 """What a language model's logits say about each token."""
 
 import math
-from typing import Generic, NamedTuple, SupportsIndex
+from typing import Any, Generic, NamedTuple, SupportsIndex
 
 from softmaxx.backends.dispatch import backend_of, unlabelled
 from softmaxx.backends.formulas import Rows
@@ -12,11 +12,8 @@ from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operand
 from softmaxx.core.validation import IGNORED
 from softmaxx.ops import checks
 from softmaxx.ops.losses.cross_entropy import explain_nan
-from softmaxx.ops.losses.cross_entropy_ops import CROSS_ENTROPY
-from softmaxx.ops.losses.information import ENTROPY
 from softmaxx.ops.losses.reductions import LOSSES
-from softmaxx.ops.softmax.formula import distribution, ranking
-from softmaxx.ops.softmax.forward import LOGSUMEXP_GRAD
+from softmaxx.ops.softmax.formula import distribution, ranking, read_logits
 from softmaxx.ops.softmax.gradients import temperature_vjp
 
 
@@ -31,6 +28,7 @@ class TokenStats(NamedTuple, Generic[ArrayT]):
 
 
 def _formula(rows: Rows, x: Array, temperature: Operand = 1.0, **given: Array) -> list[Array]:
+    x = read_logits(rows, x, where=given.get("where"))
     xp, found, take = rows.xp, distribution(rows, x, temperature), rows.backend.take_along_rows
     logs = xp.where(found.is_impossible, -math.inf, found.log_p)
     results = [rows.sum(found.p * -found.log_p), found.logsumexp]
@@ -39,34 +37,58 @@ def _formula(rows: Rows, x: Array, temperature: Operand = 1.0, **given: Array) -
         is_class = (target >= 0) & (target < x.shape[-1])
         log_prob = xp.where(is_class, take(logs, xp.where(is_class, target, 0)), math.nan)
         results.append(xp.where(target == IGNORED, 0.0, log_prob))
-    if "ranks" in given:
+    if "top_k" in given:
         ids = given["top_ids"] if "top_ids" in given else ranking(rows, x)[..., : given["ranks"].shape[-1]]
         results += [ids, take(logs, ids)]
     return results
 
 
-def _vjp(backward: Backward, of_entropy: Array, of_logsumexp: Array, of_log_prob: Array | None = None) -> Array:
-    x, operands = backward.saved["x"], checks.present(temperature=backward.saved.get("temperature"))
-    gradient = backward.apply(ENTROPY.grad, x, operands | {"grad_scale": of_entropy})
-    gradient = gradient + backward.apply(LOGSUMEXP_GRAD, x, operands | {"grad_scale": of_logsumexp})
-    if of_log_prob is None:
-        return gradient
-    labels = {"target": backward.saved["target"], "ignore_index": float(IGNORED), "grad_scale": of_log_prob}
-    return gradient - backward.apply(CROSS_ENTROPY[True]["none"].grad, x, labels | operands)
+def _grad_formula(rows: Rows, x: Array, **operands: Any) -> list[Array]:
+    backend, upstream = rows.backend, [operands.pop(name) for name in _UPSTREAM if name in operands]
+
+    def floats(logits: Array) -> tuple[Array, ...]:
+        return tuple(each for each in _formula(rows, logits, **operands) if each.dtype == logits.dtype)
+
+    shapes = [rows.ones(x).shape] * 3
+    shapes[len(upstream) - 1 :] = [(*x.shape[:-1], upstream[-1].shape[-1])]
+    pairs = zip(upstream, shapes, strict=True)
+    return list(
+        backend.vjp(
+            floats,
+            [x],
+            tuple(backend.broadcast_to(backend.cast(each, backend.dtype_of(x)), tuple(shape)) for each, shape in pairs),
+        )
+    )
 
 
-_OPERANDS = dict.fromkeys(("temperature", "ignore_index", "top_k"), Role.PER_ROW)
-_OPERANDS |= {"target": Role.LABELS, "ranks": Role.LISTS}
+def _vjp(backward: Backward, *upstream: Array) -> Array:
+    names = [f"of_{result.name}".replace("losses", "entropy") for result in backward.call.op.returned]
+    operands = backward.saved | {name: each for name, each in zip(names, upstream, strict=True) if name in _UPSTREAM}
+    return backward.apply(_GRAD, operands.pop("x"), operands)
+
+
+_SETTINGS = dict.fromkeys(("temperature", "ignore_index", "top_k"), Role.PER_ROW)
+_SETTINGS |= {"target": Role.LABELS, "where": Role.BROADCAST}
+_UPSTREAM = dict.fromkeys(("of_entropy", "of_logsumexp", "of_log_prob"), Role.PER_ROW)
+_UPSTREAM |= {"of_top_log_probs": Role.ROW_DATA}
+_GRAD = Op(
+    "token_stats_grad",
+    _SETTINGS | _UPSTREAM | {"top_ids": Role.ROW_DATA},
+    formula=_grad_formula,
+    kernel=kernels.TokenStatsGrad(),
+    logits=("x",),
+)
 _ALWAYS = LOSSES, Result("logsumexp", "rows", "loss")
 _BEST = Result("top_ids", "lists", "index"), Result("top_log_probs", "lists", "loss")
 _OPS = {
     (has_target, has_best): Op(
         "token_stats" + "_of_target" * has_target + "_with_best" * has_best,
-        _OPERANDS,
+        _SETTINGS | {"ranks": Role.LISTS},
         _ALWAYS + (Result("log_prob", "rows", "loss"),) * has_target + _BEST * has_best,
         formula=_formula,
         kernel=kernels.TokenStats(),
-        vjps={} if has_best else {"x": _vjp, "temperature": temperature_vjp},
+        vjps={"x": _vjp, "temperature": temperature_vjp},
+        saves=dict.fromkeys(("x", "temperature"), ("x", *_SETTINGS, "top_ids")),
         logits=("x",),
         x_name="logits",
     )
@@ -81,6 +103,7 @@ def token_stats(
     *,
     top_k: SupportsIndex | None = 0,
     temperature: ArrayLike = 1.0,
+    where: ArrayLike | None = None,
 ) -> TokenStats[ArrayT]:
     """Statistics of softmax(logits / temperature) over the last axis, with nothing of the logits' size allocated.
 
@@ -88,6 +111,7 @@ def token_stats(
         target: A label for each row, whose log-probability is wanted. A label of -100 gives 0.
         top_k: How many of the most likely entries to list. Among equals, the lowest index comes first.
         temperature: Finite and above 0. A scalar, or one per row.
+        where: Booleans that broadcast. An entry counts as -inf where this is False.
 
     Returns:
         A TokenStats, in float32 for half-type logits. All but the ids are differentiable.
@@ -99,7 +123,7 @@ def token_stats(
     x, count = checks.vocabulary(logits), 0 if top_k is None else checks.integer("top_k", top_k)
     if count < 0 or count > x.shape[-1]:
         raise ValueError(f"top_k is {count}; pass a count from 0 to the {x.shape[-1]} entries of a row")
-    operands = checks.positive("temperature", temperature, x)
+    operands = checks.positive("temperature", temperature, x) | checks.present(where=where)
     if target is not None:
         labels = checks.array("target", checks.class_positions("target", target, x, -1)[0], x)
         operands |= {

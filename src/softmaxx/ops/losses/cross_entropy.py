@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from softmaxx.backends.dispatch import backend_of, peek
+from softmaxx.core.dtypes import INTEGERS
 from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Label, OneAxis, Operands, Reduction
 from softmaxx.core.validation import IGNORED, check_ids
 from softmaxx.ops import checks
@@ -107,6 +108,9 @@ def _arguments(
         advice = "say which holds the classes: axis=1 as in PyTorch, or axis=-1"
         raise ValueError(f"logits has {rank} axes, in shape {tuple(x.shape)}; {advice}")
     has_labels, axis = target.ndim != rank, -1 if axis is None else checks.one_axis(axis, x)
+    if not has_labels and (rank == 1 or x.shape[-1] == 1) and _are_whole(target):
+        advice = "for a binary score in each entry use binary_cross_entropy; for one row of classes, pass one label"
+        raise ValueError(f"target has whole numbers in the logits' shape, {tuple(x.shape)}; {advice}")
     if has_labels and type(x) is not np.ndarray and -rank <= axis < rank:
         if (backend := backend_of(x)).has_labels:
             positions, ignore_index = checks.class_positions("target", given, x, axis, ignore_index)
@@ -114,6 +118,10 @@ def _arguments(
         if (backend if type(target) is type(x) else backend_of(target)).is_deferred(target):
             target = checks.checked_ids("target", target, x.shape[axis], checks.integer("ignore_index", ignore_index))
     return x, target_operands(target, has_labels, ignore_index, label_smoothing), axis
+
+
+def _are_whole(target: Array) -> bool:
+    return backend_of(target).dtype_of(target) in (*INTEGERS, "bool") and 0 not in target.shape
 
 
 def target_operands(target: Array, has_labels: bool, ignore_index: object, label_smoothing: float) -> Operands:

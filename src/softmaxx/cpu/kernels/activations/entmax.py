@@ -15,7 +15,7 @@ import numpy as np
 from softmaxx.core.kernels import Entmax
 from softmaxx.cpu.compiler.control import Exports, Variable, loop
 from softmaxx.cpu.compiler.values import F64, Value, as_value, intrinsic, maximum, where
-from softmaxx.cpu.kernels.softmax.logits import find_peaks, read_logits
+from softmaxx.cpu.kernels.softmax.logits import find_valid_tops, read_logits
 from softmaxx.cpu.kernels.softmax.scaling import InverseTemperature, distance
 from softmaxx.cpu.kernels.softmax.writers import saturated
 from softmaxx.cpu.math.functions import multiply_no_nan
@@ -86,12 +86,14 @@ def _probabilities(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
 
 def _normalise(ctx: Context) -> None:
     pack(ctx)
-    peaks, table, power = find_peaks(ctx), _Threshold.table(ctx), float(ctx.kernel(Entmax).power)
+    table, power = _Threshold.table(ctx), float(ctx.kernel(Entmax).power)
+    find_valid_tops(ctx, tops := ctx.table(1, ctx.full(0)))
     for row in ctx.for_rows():
-        peak, temperature = peaks(row), ctx.temperature(row)
-        level = where(peak.has_no_softmax, math.nan, where(peak.top == -math.inf, math.inf, ctx.full(-power)))
-        inverse = None if temperature is None else InverseTemperature.of(temperature, peak.top)
-        table.store(row, _Threshold(peak.top, level, inverse))
+        top, temperature = tops.load(row), ctx.temperature(row)
+        level = where(top != top, top, where(top == -math.inf, math.inf, ctx.full(-power)))
+        table.store(
+            row, _Threshold(top, level, None if temperature is None else InverseTemperature.of(temperature, top))
+        )
     with loop() as break_if:
         sums, is_settled = reduce_rows(ctx, _TwoSums, _accumulate), Variable(as_value(True))
         for row in ctx.for_rows():

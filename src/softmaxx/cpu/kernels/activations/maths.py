@@ -57,7 +57,7 @@ class VectorMaths:
         return exp_neg(exponent, self.tolerance, times, lost)
 
     def exp_neg_cubic(self, x: Value, linear: Decimal, cubic: Decimal, times: Value | None = None) -> Value:
-        """The exponent is kept as a high and a low part. The linear one's high part is short, so it subtracts exactly."""
+        """The exponent has a high and a low part. That of `linear` is cut short, so that it subtracts exactly."""
         step = float(np.finfo(self.dtype).eps) * 2**8
         high, (cubic_high, cubic_low) = round(float(linear) / step) * step, high_and_low(cubic, self.dtype)
         square = x * x

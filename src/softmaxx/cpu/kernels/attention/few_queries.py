@@ -17,7 +17,8 @@ from softmaxx.cpu.compiler.isa import float_mode, fma
 from softmaxx.cpu.compiler.memory import prefetch
 from softmaxx.cpu.compiler.values import BOOL, I32, Int, Value, clip, constant, maximum, minimum, vector, where
 from softmaxx.cpu.kernels.attention import online
-from softmaxx.cpu.kernels.attention.heads import Head, Masks, Settings, count_of, unravel
+from softmaxx.cpu.kernels.attention.heads import Head, Settings, count_of, unravel
+from softmaxx.cpu.kernels.attention.masks import Masks, read_bias
 from softmaxx.cpu.math.sums import sums_of_lanes
 from softmaxx.cpu.runtime.workspaces import allocate, free
 from softmaxx.cpu.tiling.panels import Buffer, for_columns, is_finite, read, round_up, scratch
@@ -136,7 +137,7 @@ class _Tile:
                 kept = (
                     masks.keeps(self.key + key, count, layout.dtype, layout.lanes) & (index >= first) & (index < after)
                 )
-                bias = read(masks.bias, self.key + key, count, layout.dtype) if masks.bias else layout.full(0)
+                bias = read_bias(masks.bias, self.key + key, count, layout.dtype) if masks.bias else layout.full(0)
                 self.buffers["biases"].store(i, key, where(kept, bias, -math.inf))
                 all_dropped.value &= ~kept
         return all_dropped.value.all()

@@ -16,8 +16,9 @@ from softmaxx.cpu.tiling.products import Matrix
 from softmaxx.cpu.tiling.tasks import Task, task_function
 from softmaxx.cpu.tiling.variants import MatrixVariant
 
-_TOP, _TOTAL, _FACTOR, _EARLIER_TOP, _EARLIER_TOTAL = range(_STATISTICS := 5)  # rows; the factor scales the sums
-_SPAN = 16 * KEY_BLOCK
+_STATISTICS = 5  # rows of that buffer
+_TOP, _TOTAL, _FACTOR, _EARLIER_TOP, _EARLIER_TOTAL = range(_STATISTICS)  # the factor scales the sums
+_FLUSH_KEYS = 16 * KEY_BLOCK
 
 
 def _start(panel: Panel) -> None:
@@ -81,8 +82,8 @@ def _add_nonfinite_values(tile: Tile) -> None:
                     )
 
 
-def _end_span(panel: Panel, is_first: Value, is_last: Value) -> None:
-    """Moves a span's sums into those of the earlier ones, so that few roundings fall on a large sum."""
+def _flush(panel: Panel, is_first: Value, is_last: Value) -> None:
+    """Moves the recent keys' sums into those of the earlier ones, so that few roundings fall on a large sum."""
     layout, statistics = panel.layout, panel.own("statistics", _STATISTICS)
     sums, earlier = panel.own("sums", layout.value_width), panel.own("earlier_sums", layout.value_width)
 
@@ -110,17 +111,17 @@ def _finish(panel: Panel) -> None:
 
 
 def _attend(block: QueryBlock, following: QueryBlock) -> None:
-    layout, all_finite, is_first_span = block.layout, Variable(as_value(True)), Variable(as_value(True))
+    layout, all_finite, is_first_flush = block.layout, Variable(as_value(True)), Variable(as_value(True))
 
     def pack_values(key: Value, keys: Value) -> None:
         values, packed = block.head["value"].rows_from(key), block.buffers["values"]
         all_finite.value = pack_across(layout.form, values, keys, round_up(keys, KEY_RUN), layout.value_width, packed)
 
     def after_block(next_key: Value, is_last: Value) -> None:
-        with when(where(is_last, ~is_first_span.value, next_key % _SPAN == 0)):
+        with when(where(is_last, ~is_first_flush.value, next_key % _FLUSH_KEYS == 0)):
             for panel in block.for_panels():
-                _end_span(panel, is_first_span.value, is_last)
-            is_first_span.value = as_value(False)
+                _flush(panel, is_first_flush.value, is_last)
+            is_first_flush.value = as_value(False)
 
     for panel in block.for_panels():
         _start(panel)

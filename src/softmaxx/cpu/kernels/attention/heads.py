@@ -11,13 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from softmaxx.core import attention
-from softmaxx.cpu.compiler.values import F64, I32, I64, Int, Value, clip, constant, first_lanes, maximum, minimum
+from softmaxx.cpu.compiler.values import F64, I32, I64, Int, Value, clip, constant, maximum, minimum
 from softmaxx.cpu.math.functions import tanh
-from softmaxx.cpu.tiling.panels import read
 from softmaxx.cpu.tiling.tasks import Array, Task
 
 _OF_KEYS = "key", "value", "grad_key", "grad_value"
-_FAR = 2**61  # beyond any key, yet sums of two do not overflow
+_NO_LIMIT = 2**61  # beyond any key, yet sums of two do not overflow
 
 
 def unravel(number: Value, sizes: Sequence[Value]) -> list[Value]:
@@ -94,8 +93,8 @@ class Head:
     def diagonals(self) -> tuple[Value, Value]:
         """The first key that query 0 may keep, and the one after its last."""
         first, last = (
-            clip(self._of_batch(name)[0].to(F64), _FAR).to(I64) if self.has(name) else constant(default)
-            for name, default in (("first", -_FAR), ("last", _FAR))
+            clip(self._of_batch(name)[0].to(F64), _NO_LIMIT).to(I64) if self.has(name) else constant(default)
+            for name, default in (("first", -_NO_LIMIT), ("last", _NO_LIMIT))
         )
         return first, last + 1
 
@@ -111,27 +110,3 @@ class Head:
 
     def place_hash(self, index: Value, is_key: bool) -> Value:
         return attention.place_hash(self["seeds"][0].to(I32), index.to(I32), is_key)
-
-
-@dataclasses.dataclass(frozen=True)
-class Masks:
-    """A head's `where` and `bias`, or one query's row of them."""
-
-    where: Array | None
-    bias: Array | None
-
-    @staticmethod
-    def of(head: Head) -> Masks:
-        return Masks(*(head[name] if head.has(name) else None for name in ("where", "bias")))
-
-    def row(self, query: Value) -> Masks:
-        return Masks(self.where and self.where.row(query), self.bias and self.bias.row(query))
-
-    def keeps(self, key: Value, count: Value | None, dtype: np.dtype, lanes: int) -> Value:
-        """For a vector of one row's keys. A bias of -inf drops its key too."""
-        kept = first_lanes(count, lanes)
-        if self.where:
-            kept &= dataclasses.replace(self.where, lanes=lanes).load(key, count=count)
-        if self.bias:
-            kept &= read(self.bias, key, count, dtype, lanes) != -math.inf
-        return kept

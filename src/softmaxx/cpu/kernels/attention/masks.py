@@ -1,33 +1,71 @@
 """Which scores of a tile are kept, as a bit for each key in a lane for each query."""
 
+import dataclasses
 import functools
 import math
 import operator
 from typing import NamedTuple
 
+import numpy as np
+
 from softmaxx.core.attention import KEY_BLOCK
 from softmaxx.cpu.compiler.control import Variable, for_range, when
 from softmaxx.cpu.compiler.memory import prefetch
 from softmaxx.cpu.compiler.values import (
+    F64,
     I32,
     I64,
     Value,
     as_value,
     clip,
     constant,
+    first_lanes,
     intrinsic,
     maximum,
     minimum,
     vector,
     where,
 )
-from softmaxx.cpu.kernels.attention.heads import Head, Masks
-from softmaxx.cpu.tiling.panels import CACHE_LINE
+from softmaxx.cpu.kernels.attention.heads import Head
+from softmaxx.cpu.tiling.panels import CACHE_LINE, is_finite, read
 from softmaxx.cpu.tiling.products import Matrix
+from softmaxx.cpu.tiling.tasks import Array
 
 WORD_BITS = 32
 WORDS = KEY_BLOCK // WORD_BITS
 KEY_RUN = 4  # keys that a loop takes at once. A tile is trimmed to whole runs, so trimming changes no sum's order.
+
+
+def read_bias(row: Array, key: Value, count: Value | None, dtype: np.dtype, lanes: int = 0) -> Value:
+    """A finite number stays finite in a narrower type, so that it drops no key."""
+    if row.storage.itemsize <= dtype.itemsize:
+        return read(row, key, count, dtype, lanes)
+    wide = read(row, key, count, F64, lanes)
+    return where(is_finite(wide), clip(wide, float(np.finfo(dtype).max) * (1 - 2**-20)), wide).to(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Masks:
+    """A head's `where` and `bias`, or one query's row of them."""
+
+    where: Array | None
+    bias: Array | None
+
+    @staticmethod
+    def of(head: Head) -> "Masks":
+        return Masks(*(head[name] if head.has(name) else None for name in ("where", "bias")))
+
+    def row(self, query: Value) -> "Masks":
+        return Masks(self.where and self.where.row(query), self.bias and self.bias.row(query))
+
+    def keeps(self, key: Value, count: Value | None, dtype: np.dtype, lanes: int) -> Value:
+        """For a vector of one row's keys. A bias of -inf drops its key too."""
+        kept = first_lanes(count, lanes)
+        if self.where:
+            kept &= dataclasses.replace(self.where, lanes=lanes).load(key, count=count)
+        if self.bias:
+            kept &= read_bias(self.bias, key, count, dtype, lanes) != -math.inf
+        return kept
 
 
 class Extent(NamedTuple):
@@ -79,14 +117,14 @@ def find_kept(head: Head, bits: Matrix, query: Value, queries: Value, key: Value
         in_any.value = list(map(operator.or_, in_any.value, words))
         in_all.value = list(map(operator.and_, in_all.value, words))
 
-    start, stop, everyones = constant(KEY_BLOCK), constant(0), constant(0)
+    start, stop, kept_by_all = constant(KEY_BLOCK), constant(0), constant(0)
     for i, (some, every) in enumerate(zip(in_any.value, in_all.value, strict=True)):
         word = some.reduce(operator.or_)
         start = where(word == 0, start, minimum(start, word.trailing_zeros().to(I64) + i * WORD_BITS))
         stop = where(word == 0, stop, (i + 1) * WORD_BITS - word.leading_zeros().to(I64))
-        everyones += intrinsic("ctpop", every.reduce(operator.and_)).to(I64)
+        kept_by_all += intrinsic("ctpop", every.reduce(operator.and_)).to(I64)
     start, stop = start & -KEY_RUN, stop + KEY_RUN - 1 & -KEY_RUN
-    return Extent(start, stop, everyones == stop - start)
+    return Extent(start, stop, kept_by_all == stop - start)
 
 
 def is_kept(bits: Matrix, key: Value, column: Value, lanes: int) -> Value:

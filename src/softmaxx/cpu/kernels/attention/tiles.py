@@ -207,9 +207,9 @@ class Tile:
             self.product(left.at(0, first), right.at(first), (stop - start, self.vectors, size), store)
 
         # A long sum is cut, which bounds its rounding error and keeps its part of the panel in the first-level cache.
-        head = depth if depth <= _DEEPEST else (depth - 1) % _DEPTH_STEP + 1
-        add_part(0, head, is_first=True)
-        for first in for_range(head, depth, _DEPTH_STEP) if head < depth else ():
+        first_size = depth if depth <= _DEEPEST else (depth - 1) % _DEPTH_STEP + 1
+        add_part(0, first_size, is_first=True)
+        for first in for_range(first_size, depth, _DEPTH_STEP) if first_size < depth else ():
             add_part(first, _DEPTH_STEP, is_first=False)
 
     def sum_over_keys(self, of_keys: str, weights: Matrix, width: int, epilogue: Epilogue) -> None:
@@ -246,7 +246,7 @@ class Tile:
             for key in for_range(self.extent.start & -lanes, stop, lanes):
                 rows = [bias.row(minimum(column + i, panel.queries - 1)) for i in range(lanes)]
                 count, square = minimum(lanes, self.keys - key), panel.buffers["scores"].at(key, column)
-                terms = transpose([row.load(self.key + key, count=count).to(panel.layout.dtype) for row in rows])
+                terms = transpose([masks.read_bias(row, self.key + key, count, panel.layout.dtype) for row in rows])
                 for i, term in enumerate(terms):
                     square.store(i, 0, square.load(i, 0) + term)
 

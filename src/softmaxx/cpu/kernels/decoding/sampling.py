@@ -6,20 +6,22 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
-from softmaxx.core.kernels import TOP_P_SLACK
+from softmaxx.core import splitmix
+from softmaxx.core.kernels import TOP_P_SLACK, Sampling
 from softmaxx.cpu.compiler import dtypes
 from softmaxx.cpu.compiler.control import Exports, Variable, choose, for_range, for_vectors, loop, when
 from softmaxx.cpu.compiler.values import F64, I64, Value, as_value, constant, maximum, minimum, where
 from softmaxx.cpu.kernels.decoding.candidates import Row, for_rows_with_lists, top_entries
-from softmaxx.cpu.kernels.decoding.selection import Cutoff, DenseArray, Entries, find_cutoff
+from softmaxx.cpu.kernels.decoding.min_p import exports_with_fault, min_p_floor
+from softmaxx.cpu.kernels.decoding.selection import Cutoff, DenseArray, Entries, Entry, best_first, find_cutoff
 from softmaxx.cpu.kernels.softmax.exponentials import Sums, headroom
-from softmaxx.cpu.kernels.softmax.logits import read_logits
 from softmaxx.cpu.kernels.softmax.scaling import Scaling, distance
-from softmaxx.cpu.math.functions import log
-from softmaxx.cpu.tiling.context import Context, tile_function
+from softmaxx.cpu.math.functions import gumbel
+from softmaxx.cpu.tiling.context import Context
 from softmaxx.cpu.tiling.sweeps import merge_lanes
 from softmaxx.cpu.tiling.variants import Variant
 
@@ -42,15 +44,6 @@ def _with_weights(
         weights[position] = scaling.exp(distances, _tolerance(ctx))
     entries = dataclasses.replace(entries, weights=weights)
     return entries, entries.weight()
-
-
-def _min_p_cutoff(row: Row, top: Value, temperature: Value) -> Cutoff:
-    min_p = row.option("min_p", 0.0)
-    log_p = log(maximum(min_p, 2.0**-1022), min_p.full(0), 2.0**-55)
-    floor = (top.to(F64) * 0.5 + temperature * (log_p * 0.5)) * 2.0  # in halves, which do not overflow on the way
-    floor = where(min_p > 0.0, minimum(floor, top.to(F64)), -math.inf)
-    rounded, kind = floor.to(top.dtype), top.bits.dtype
-    return Cutoff(rounded, where(rounded.to(F64) >= floor, row.length, -1).to(kind))
 
 
 def _cumulative_weights(entries: Entries, sums: DenseArray) -> Value:
@@ -91,18 +84,60 @@ def _log_sum(ctx: Context, entries: Entries) -> Value:
     return merge_lanes(sums.value).log_over_largest(_tolerance(ctx)).lane(0)
 
 
-def _draw(row: Row, entries: Entries, sums: DenseArray, top: Value, temperature: Value, is_faulty: Value) -> None:
-    total, ids = _cumulative_weights(entries, sums), row.array("ids")
-    log_sum = _log_sum(row.ctx, entries) if row.ctx.has("log_probs") else None
+def _over_temperature(logits: Value, top: Value, temperature: Value) -> Value:
+    """(logits - top) / temperature, in float64."""
+    half = where(abs(top) > 1.0, 0.5, temperature.full(1.0))  # or a difference could overflow
+    return distance(logits.to(F64) * half, top.to(F64) * half, None) / temperature / half
+
+
+def _with_replacement(row: Row, entries: Entries, spare: Entries) -> Callable[[Value], Entry]:
+    """Returns a function that gives the entry of a draw."""
+    sums = DenseArray(spare.logits.address, F64)  # the searches are done with that memory
+    total = _cumulative_weights(entries, sums)
+    return lambda draw: entries.load(_position_at(entries, sums, row.array("uniforms")[draw].to(F64) * total))
+
+
+def _without_replacement(
+    row: Row, entries: Entries, spare: Entries, top: Value, temperature: Value
+) -> tuple[Callable[[Value], Entry], Value]:
+    """The same, and whether there are enough entries. Adding Gumbel noise ranks them in the order of such draws."""
+    lanes, seed, draws = row.ctx.lanes, row.array("uniforms")[0].to(F64), row.option("draws", 1)
+    for position in for_range(0, entries.count, lanes):
+        entry = entries.load(position, lanes)
+        assert entry.index is not None
+        noise = gumbel(splitmix.uniforms(seed, entry.index.to(I64), I64, F64), _tolerance(row.ctx))
+        keys = maximum(_over_temperature(entry.logit, top, temperature) + noise, -float(np.finfo(top.dtype).max))
+        is_possible = (entry.logit > -math.inf) & ((entry.logit == top) | (top < math.inf))
+        # The logit moves into the place of the weight, so that it follows its entry through the sort.
+        entries.store(position, Entry(where(is_possible, keys.to(top.dtype), -math.inf), entry.index, entry.logit))
+    unweighted = dataclasses.replace(entries, weights=None)
+    has_enough = unweighted.weight(above=top.full(-math.inf)) >= draws
+    best = best_first(entries.within(find_cutoff(unweighted, spare, draws)), spare)
+
+    def drawn(draw: Value) -> Entry:
+        entry = best.load(where(has_enough, draw, 0))
+        assert entry.weight is not None
+        return Entry(entry.weight, entry.index, None)
+
+    return drawn, has_enough
+
+
+def _draw(row: Row, entries: Entries, spare: Entries, top: Value, temperature: Value, is_faulty: Value) -> Value:
+    """Returns whether the row is faulty."""
+    ids, log_sum = row.array("ids"), _log_sum(row.ctx, entries) if row.ctx.has("log_probs") else None
+    if row.ctx.kernel(Sampling).replace:
+        drawn = _with_replacement(row, entries, spare)
+    else:
+        drawn, has_enough = _without_replacement(row, entries, spare, top, temperature)
+        is_faulty |= ~has_enough
     for draw in for_range(0, row.option("draws", 1).to(I64)):
-        entry = entries.load(_position_at(entries, sums, row.array("uniforms")[draw].to(F64) * total))
+        entry = drawn(draw)
         assert entry.index is not None
         ids[draw] = where(is_faulty, -1, entry.index.to(ids.dtype))
         if log_sum is not None:
-            half = where(abs(top) > 1.0, 0.5, temperature.full(1.0))  # or a difference could overflow
-            log_prob = distance(entry.logit.to(F64) * half, top.to(F64) * half, None) / temperature / half - log_sum
-            log_probs = row.array("log_probs")
+            log_prob, log_probs = _over_temperature(entry.logit, top, temperature) - log_sum, row.array("log_probs")
             log_probs[draw] = where(is_faulty, math.nan, log_prob).to(log_probs.dtype)
+    return is_faulty
 
 
 def _write(row: Row, cutoffs: list[Cutoff], top: Value, temperature: Value, is_faulty: Value) -> None:
@@ -127,16 +162,19 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
     min_keep, length = row.option("min_keep", 1.0), row.length.to(F64)
     wanted = where(top_k >= 1.0, minimum(maximum(min_keep, top_k), length), length).to(I64)
     is_greedy = temperature == 0.0
-    entries, cutoff, top = top_entries(row, room, spare, where(is_greedy, 1, wanted))
     temperature = where(is_greedy, 1.0, temperature)
+    floor_below = functools.partial(min_p_floor, row.option("min_p", 0.0), temperature)
+    skips_tail = ctx.has("min_p") and not (ctx.has("top_p") or ctx.has("min_keep"))  # those two look below the floor
+    entries, cutoff, top = top_entries(
+        row, room, spare, where(is_greedy, 1, wanted), floor_below if skips_tail else None
+    )
     assert room.weights is not None
     entries, total = _with_weights(row, entries, room.weights, top, temperature)
     has_several_tops = total > 1.5 * 2.0 ** headroom(ctx)  # a +inf weighs 2**headroom, and any other entry 0
     has_no_limit = choose(top != math.inf, lambda: as_value(False), lambda: has_several_tops | row.has_nan())
     options = top_k + min_keep + row.option("top_p", 1.0) + row.option("min_p", 0.0)  # a bad one comes as NaN
     is_faulty = has_no_limit | ~(total > 0.0) | (options != options)
-    with when(is_faulty):
-        ctx.store_scalar("fault", constant(1, ctx.dtype))
+    is_faulty |= row.penalties.is_faulty if row.penalties else False
 
     cutoffs = []
     if ctx.has("top_p"):
@@ -144,7 +182,7 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
         goal = maximum(top_p * total * TOP_P_SLACK, 2.0**-1022)
         cutoffs.append(choose((top_p < 1.0) & ~is_faulty, lambda: find_cutoff(entries, spare, goal), lambda: cutoff))
     if ctx.has("min_p"):
-        cutoffs.append(_min_p_cutoff(row, top, temperature))
+        cutoffs.append(Cutoff(floor_below(top), row.length.to(top.bits.dtype)))
     if cutoffs and ctx.has("min_keep"):
         fewest = maximum(minimum(min_keep, entries.count.to(F64)), 1.0)
         floor = find_cutoff(dataclasses.replace(entries, weights=None), spare, fewest)
@@ -152,8 +190,9 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
     if ctx.has("out"):
         _write(row, [cutoff, *cutoffs], top, temperature, is_faulty)
     else:
-        sums = DenseArray(spare.logits.address, F64)  # the searches are done with that memory
-        _draw(row, functools.reduce(Entries.within, cutoffs, entries), sums, top, temperature, is_faulty)
+        is_faulty = _draw(row, functools.reduce(Entries.within, cutoffs, entries), spare, top, temperature, is_faulty)
+    with when(is_faulty):
+        ctx.store_scalar("fault", constant(1, ctx.dtype))
 
 
 def _run(ctx: Context) -> None:
@@ -162,8 +201,4 @@ def _run(ctx: Context) -> None:
 
 
 def exports(variant: Variant) -> Exports:
-    def prologue(arguments: Value, workspace: Value) -> None:
-        ctx = Context(variant, read_logits, workspace, arguments)
-        ctx.store_scalar("fault", constant(0, ctx.dtype))
-
-    return {"prologue": prologue, "run_task": tile_function(variant, read_logits, _run)}
+    return exports_with_fault(variant, _run)

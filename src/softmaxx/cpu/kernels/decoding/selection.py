@@ -166,8 +166,8 @@ class _Search:
 
     def pivot(self) -> Value:
         """Halving the range of values suits usual logits. Halving that of their bits bounds the number of steps."""
-        low, high = _ordered(self.low.bits), _ordered(self.high.bits)
-        by_bits = _ordered((low >> 1) + (high >> 1) + (low & high & 1)).view(self.low.dtype)
+        low, high = ordered(self.low.bits), ordered(self.high.bits)
+        by_bits = ordered((low >> 1) + (high >> 1) + (low & high & 1)).view(self.low.dtype)
         middle = where(self.has_stalled, by_bits, self.low * 0.5 + self.high * 0.5)
         return where((middle >= self.low) & (middle < self.high), middle, self.low)
 
@@ -184,7 +184,7 @@ class _Search:
         return _Search(entries, low, high, where(goes_up, self.needed, self.needed - above), has_stalled)
 
 
-def _ordered(bits: Value) -> Value:
+def ordered(bits: Value) -> Value:
     """Maps a float's bits to an integer in the same order, and back."""
     return where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
 

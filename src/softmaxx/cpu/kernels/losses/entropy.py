@@ -49,12 +49,17 @@ def _gradients(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
     return results
 
 
+def find_mean_gaps(ctx: Context) -> Callable[[Value], Value]:
+    sums = reduce_rows(ctx, PlainSum, _accumulate)
+    return lambda row: sums(row).total.value() / _BOOST
+
+
 def find_entropies(ctx: Context) -> None:
     pack(ctx)
     find_distributions(ctx)
-    sums = reduce_rows(ctx, PlainSum, _accumulate)
+    mean_gaps = find_mean_gaps(ctx)
     for row in ctx.for_rows():
-        mean_gap, log_sum = sums(row).total.value() / _BOOST, Distribution.table(ctx).load(row).log_sum
+        mean_gap, log_sum = mean_gaps(row), Distribution.table(ctx).load(row).log_sum
         is_mean_gap = ctx.variant.kernel == Entropy(is_mean_gap=True)
         ctx.store_per_row("losses", row, mean_gap if is_mean_gap else mean_gap + log_sum)
         if ctx.has("out"):

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from softmaxx.cpu.compiler.control import Variable
-from softmaxx.cpu.compiler.values import F32, F64, Value, maximum, where
-from softmaxx.cpu.tiling.context import Context
+from softmaxx.cpu.compiler.control import Variable, when
+from softmaxx.cpu.compiler.values import F32, F64, Value, as_value, maximum, minimum, where
+from softmaxx.cpu.tiling.context import Context, Table
 from softmaxx.cpu.tiling.pieces import Piece
 from softmaxx.cpu.tiling.sweeps import reduce_rows
 from softmaxx.cpu.tiling.views import Position, Views
@@ -72,10 +72,6 @@ class Peak:
     def empty(cls, ctx: Context) -> Peak:
         return Peak(ctx.full(-math.inf), ctx.full(0))
 
-    @property
-    def has_no_softmax(self) -> Value:
-        return (self.top != self.top) | ((self.top == math.inf) & (self.ties > 1.0))
-
     def merge(self, other: Peak) -> Peak:
         top = larger(self.top, other.top)
         return Peak(top, where(self.top == top, self.ties, 0.0) + where(other.top == top, other.ties, 0.0))
@@ -89,3 +85,23 @@ def _accumulate_peak(piece: Piece, row: Value, peak: Variable[Peak]) -> None:
 
 def find_peaks(ctx: Context) -> Callable[[Value], Peak]:
     return reduce_rows(ctx, Peak, _accumulate_peak)
+
+
+def _accumulate_top_or_inf(piece: Piece, row: Value, top: Variable[_Top]) -> None:
+    for run in piece.for_runs(row):
+        top.value = top.value.merge(
+            _Top(functools.reduce(maximum, (minimum(each, math.inf) for each in piece.logits(run))))
+        )
+
+
+def find_valid_tops(ctx: Context, table: Table[Value]) -> None:
+    """Each row's largest logit, or NaN if it has no softmax. Only NaN and +inf cost a second sweep."""
+    tops, all_finite = reduce_rows(ctx, _Top, _accumulate_top_or_inf), Variable(as_value(True))
+    for row in ctx.for_rows():
+        table.store(row, top := tops(row).logit)
+        all_finite.value &= ctx.holds_for_rows(top < math.inf, row)
+    with when(~all_finite.value):
+        peaks = find_peaks(ctx)
+        for row in ctx.for_rows():
+            peak = peaks(row)
+            table.store(row, where((peak.top == math.inf) & (peak.ties > 1.0), math.nan, peak.top))
