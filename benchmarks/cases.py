@@ -7,7 +7,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401 (gives NumPy the name "bfloat16")
 import numpy as np
 
-from benchmarks import attention, sweep
+from benchmarks import attention, serving_peers, sweep
 from tests.reference import log_softmax, logits, softmax
 
 
@@ -26,7 +26,7 @@ class Case(NamedTuple):
     def label(self):
         axis = f"axis {self.axis}" if self.axis != -1 else ""
         notes = [self.option * (self.option not in ("labels", "teacher")), self.note, "with backward" * self.backward]
-        name = self.function * (self.family in ("activations", "vocabulary", "kinds", "sweep"))
+        name = self.function * (self.family in ("activations", "relatives", "vocabulary", "kinds", "sweep"))
         return ", ".join(filter(None, [name, " x ".join(map(str, self.shape)), axis, self.data, *notes]))
 
     def inputs(self):
@@ -99,6 +99,14 @@ OPTIONS = {
     "300 units": lambda x: {"weight": _rows(x, 300), "bias": logits(300, x.dtype)},
     "100 centres": lambda x: {"centers": _rows(x, 100), "gamma": 0.1 / x.shape[1]},
     "beta 0.3": lambda x: {"beta": 0.3},
+    "penalties": serving_peers.penalties,
+    "penalties, bias and bitmask": functools.partial(serving_peers.penalties, has_masks=True),
+    "no filter": serving_peers.draft,
+    "top-k and top-p": functools.partial(serving_peers.draft, **serving_peers.PLAIN),
+    "min-p": lambda x: {"min_p": 0.1},
+    **{f"best {count}": lambda x, count=count: {"top_k": count} for count in (2, 5, 8)},
+    "tanh": lambda x: {"approximate": "tanh"},
+    "last axis": lambda x: {"axis": -1},
     "top-p": lambda x: {"top_p": 0.9},
     "top-k with top-p": lambda x: {"top_k": 50, "top_p": 0.9},
     "target": lambda x: {"target": np.arange(len(x))},
@@ -293,8 +301,94 @@ ATTENTION_MEMORY_CASES = _attention_suite(
     ({"backward": True}, [(1, 4, 4, 4096, 4096, 64, "causal", "dropout")]),
     (BFLOAT16 | {"backward": True}, [(1, 4, 4, 16384, 16384, 64, "causal")]),
 ).cases
+serving, relative = functools.partial(Case, family="serving"), functools.partial(Case, family="relatives")
+RECTIFIERS = ["gelu", "silu", "mish", "elu", "selu", "leaky_relu", "softsign", "hard_sigmoid", "hard_silu"]
+
+
+def _relatives_suite(backward):
+    """Each function at one size in the cache and one beyond the second level."""
+    kinds = [(name, "") for name in (*RECTIFIERS, "swiglu", "geglu", "binary_cross_entropy")] + [("gelu", "tanh")]
+    kinds += [] if backward else [("gumbel_softmax", "")]
+    cases = [
+        relative(name, shape, option=option, backward=backward)
+        for name, option in kinds
+        for shape in ((333, 301), (1001, 1999))
+    ]
+    cases += [
+        relative(name, (777, 1001), dtype="bfloat16", note="bfloat16", backward=backward) for name in ("gelu", "swiglu")
+    ]
+    return Suite(cases, peers=("PyTorch", "PyTorch, compiled", "JAX"), ours=BOTH_INTERFACES)
+
 
 SUITES = {
+    "serving": Suite(
+        [
+            serving("sample", shape, data="real", option=option)
+            for option in ("penalties", "penalties, bias and bitmask")
+            for shape in ((1, 50257), (32, 50257), (1, 151936), (32, 151936))
+        ],
+        peers=("llama.cpp",),
+        ours=BOTH_INTERFACES,
+    ),
+    "min-p": Suite(
+        [
+            serving(function, shape, data=data, option="min-p", note=function)
+            for function in ("filter_logits", "sample")
+            for shape, data in (
+                ((1, 50257), "real"),
+                ((23, 40009), ""),
+                ((90001, 7), ""),
+                ((701, 911), "Fortran order"),
+            )
+        ],
+        peers=("PyTorch",),
+        ours=BOTH_INTERFACES,
+    ),
+    "verify_draft": Suite(
+        [
+            serving("verify_draft", shape, data="real", option=option)
+            for option in ("no filter", "top-k and top-p")
+            for shape in ((1, 5, 50257), (16, 5, 50257), (4, 5, 151936))
+        ],
+        peers=("PyTorch",),
+        ours=BOTH_INTERFACES,
+    ),
+    "routing": Suite(
+        [
+            serving("token_stats", shape, option=f"best {count}", backward=True)
+            for shape, count in (((4096, 64), 8), ((4099, 8), 2), ((2050, 256), 8), ((256, 50257), 5))
+        ],
+        peers=("PyTorch",),
+        ours=TENSORS,
+    ),
+    "rectifiers": _relatives_suite(backward=False),
+    "rectifiers-backward": _relatives_suite(backward=True),
+    "entmax": Suite(
+        [
+            relative(name, shape, backward=backward)
+            for name in ("sparsemax", "entmax15")
+            for shape, backward in (
+                ((10007, 10), False),
+                ((1536, 128), False),
+                ((33, 30011), False),
+                ((1536, 128), True),
+            )
+        ],
+        peers=("entmax",),
+        ours=BOTH_INTERFACES,
+    ),
+    "formulas": Suite(
+        [
+            relative("logsumexp", (1001, 1999), option="last axis"),
+            *(
+                relative(name, (1001, 1999))
+                for name in ("softmax", "log_softmax", "cross_entropy", "binary_cross_entropy")
+            ),
+            *(relative(name, (1001, 1999)) for name in ("relu", "sigmoid", "tanh", "softplus", *RECTIFIERS)),
+        ],
+        peers=("PyTorch",),
+        ours=("softmaxx, formula",),
+    ),
     "attention": _attention_suite(
         ({}, ENCODERS + MASKED + DECODING),
         (BFLOAT16, [ENCODERS[2], ENCODERS[4], MASKED[2], DECODING[2], DECODING[5]]),

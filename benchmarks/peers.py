@@ -7,7 +7,17 @@ import functools
 
 import numpy as np
 
-from benchmarks import activation_peers, attention, decoding_peers, kind_peers, loss_peers, sweep, vocabulary_peers
+from benchmarks import (
+    activation_peers,
+    attention,
+    decoding_peers,
+    kind_peers,
+    loss_peers,
+    relative_peers,
+    serving_peers,
+    sweep,
+    vocabulary_peers,
+)
 from tests.reference import as_tensor
 
 
@@ -167,6 +177,8 @@ PEERS = {
 }
 FAMILIES = {
     "attention": attention.PEERS,
+    "serving": serving_peers.PEERS,
+    "relatives": relative_peers.PEERS,
     "sweep": sweep.PEERS,
     "kinds": kind_peers.PEERS,
     "decoding": decoding_peers.PEERS,

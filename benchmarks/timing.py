@@ -42,7 +42,11 @@ def _seconds(job, calls):
 
 def _error(case, x, options, result):
     """The worst error in ULP, over the first rows of a large batch."""
-    if case.backward or case.family == "attention" or options.keys() & {"grad_output", "factors"}:
+    if (
+        case.backward
+        or case.family in ("attention", "serving", "relatives")
+        or options.keys() & {"grad_output", "factors"}
+    ):
         return None  # gradients cancel, so they have no bound in ULP
     definition = next((row[2] for row in reference.CURVES if row[:2] == (case.function, {})), None)
     if case.family and (options or not definition or case.family != "activations"):

@@ -57,7 +57,6 @@ FUNCTIONS = {
     ),
     "gated units": lambda x, y: smx.activations.swiglu(x, y) + smx.activations.geglu(y, x) + smx.activations.mish(x),
     "entmax": lambda x, y: smx.sparsemax(x, where=KEEP, temperature=y[:, 0].exp()) + smx.entmax15(x + y, 0),
-    "gumbel_softmax": lambda x, y: smx.gumbel_softmax(x + y, temperature=0.7, rng=0),
     "binary_cross_entropy": lambda x, y: smx.binary_cross_entropy(x * y, KEEP.expand(3, 4), pos_weight=[1, 2, 3, 4]),
     "binary by its weights": lambda x, y: smx.binary_cross_entropy(x, y.sigmoid(), sample_weight=y[:, :1].exp()),
     "penalties": lambda x, y: smx.softmax(smx.filter_logits(x, bias=y[0], history=IDS, repetition_penalty=1.5)),

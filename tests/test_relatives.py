@@ -128,6 +128,13 @@ def test_gumbel_softmax_draws_from_the_softmax():
     assert scipy.stats.kstest(log_odds, scipy.stats.logistic(1).cdf).pvalue > 0.001
 
 
+def test_gumbel_softmax_has_derivatives_and_compiles():
+    x = torch.tensor(logits((3, 4), np.float64), requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda each: softmaxx.gumbel_softmax(each, temperature=0.7, rng=0), x)
+    compiled = torch.compile(softmaxx.gumbel_softmax, backend="aot_eager", fullgraph=True)
+    assert compiled(x, hard=True).sum(1).tolist() == [1, 1, 1]
+
+
 def test_gumbel_softmax_on_each_backend(smx):
     x = np.float32([[0, 50, -inf], [-inf, -inf, -inf], [nan, 0, 0]])
     assert_array_equal(smx.gumbel_softmax(x, hard=True, rng=0), [[0, 1, 0], [0, 0, 0], [nan] * 3])

@@ -32,7 +32,7 @@ def by_transformers(x, history, allowed, bias, repetition, frequency, presence, 
         transformers.TopPLogitsWarper(top_p),
         transformers.MinPLogitsWarper(min_p),
     ):
-        scores = warper(None, scores)
+        scores = scores if getattr(warper, "top_p", 0) == 1 else warper(None, scores)
     return scores[0].numpy()
 
 

@@ -41,8 +41,8 @@ def _shifted(axis: int, x: Tensor, bias: Any = None, where: Tensor | None = None
     """Logits that no operator turns into NaN, and each row's top. NaN and an infinite top become 0."""
     logits = x if bias is None else x + (bias if type(bias) is float else bias.to(x.dtype))
     logits = logits if where is None else torch.where(where, logits, -math.inf)
-    top = logits.detach().amax(axis, keepdim=True)
-    return (logits - torch.where(top.isinf(), top, 0.0)).nan_to_num_(0.0, 0.0, -math.inf), top
+    top = logits.amax(axis, keepdim=True)
+    return (logits - torch.where(top.isinf(), top.detach(), 0.0)).nan_to_num_(0.0, 0.0, -math.inf), top
 
 
 def _nan_or_one(top: Tensor, has_several_tops: Tensor) -> Tensor:
@@ -63,19 +63,20 @@ def _on_logits(function: Callable[..., Tensor], *names: str) -> Callable[..., Te
 
 def _softmax(axis: int, logits: Tensor, top: Tensor) -> Tensor:
     p = logits.softmax(axis)
-    return p * torch.where(top == -math.inf, 0.0, _nan_or_one(top, p.detach().amax(axis, keepdim=True) < 1))
+    factor = torch.where(top == -math.inf, 0.0, _nan_or_one(top, p.detach().amax(axis, keepdim=True) < 1))
+    return (p * factor).relu_()  # so that the upstream gradient of a 0 is ignored
 
 
 def _log_softmax(axis: int, logits: Tensor, top: Tensor) -> Tensor:
     logs = logits.log_softmax(axis)
     factor = _nan_or_one(top, logs.detach().amax(axis, keepdim=True) < 0)
-    logs = functional.threshold(logs, -math.inf, -math.inf)  # so that the upstream gradient of a -inf is ignored
-    return torch.addcmul(torch.where(top == -math.inf, top, 0.0), logs, factor)
+    logs = torch.addcmul(torch.where(top == -math.inf, top.detach(), 0.0), logs, factor)
+    return functional.threshold(logs, -math.inf, -math.inf, inplace=True)  # likewise for a -inf
 
 
 def _logsumexp(axis: int, logits: Tensor, top: Tensor) -> Tensor:
-    found = logits.logsumexp(axis, keepdim=True)
-    return torch.where(top.isinf(), top, found * torch.where(top.isnan(), top, 1.0))
+    found = logits.logsumexp(axis, keepdim=True) * torch.where(top.isnan(), top.detach(), 1.0)
+    return torch.where(top == -math.inf, -math.inf, torch.where(top == math.inf, top, found))
 
 
 def _cross_entropy(axis: int, logits: Tensor, top: Tensor, target: Tensor, ignore_index: Any) -> Tensor:
@@ -83,7 +84,9 @@ def _cross_entropy(axis: int, logits: Tensor, top: Tensor, target: Tensor, ignor
     labels = target.long() if target.dtype.is_signed else target.long().clamp(min=-1)
     is_class = (labels >= 0) & (labels < logits.shape[axis])
     is_ignored = labels == (min(int(ignore_index), 2**63 - 1) if type(ignore_index) is float else ignore_index)
-    losses = 0.0 - logs.gather(axis, torch.where(is_class, labels, 0))
+    labels = torch.where(is_class, labels, 0)
+    losses, others = -logs.gather(axis, labels), logs.scatter(axis, labels, -math.inf).exp_().sum(axis, keepdim=True)
+    losses = torch.where(others < 0.5, -torch.log1p(-others.clamp(max=0.5)), losses)  # keeps a dominant class's loss
     losses = torch.where((top == -math.inf) | ((losses == math.inf) & (top < math.inf)), math.inf, losses)
     factor = torch.where(is_class, _nan_or_one(top, logs.detach().amax(axis, keepdim=True) < 0), math.nan)
     return torch.where(is_ignored, 0.0, losses) * torch.where(is_ignored, 1.0, factor)

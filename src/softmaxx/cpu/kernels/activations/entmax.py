@@ -100,6 +100,7 @@ def _normalise(ctx: Context) -> None:
             old, found = table.load(row), sums(row)
             mass, slope = found.first.total.value(), found.second.total.value()
             step = (mass - 1.0 if power == 1 else mass - 2.0 * intrinsic("sqrt", mass)) / slope
+            step *= 1 - 8 * float(np.finfo(ctx.dtype).eps)  # or the rounding of a long step could pass the threshold
             level = maximum((old.level.to(F64) + step).to(ctx.dtype), old.level)
             table.store(row, dataclasses.replace(old, level=level))
             is_settled.value &= ctx.holds_for_rows(~(level > old.level), row)
