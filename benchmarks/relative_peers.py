@@ -1,4 +1,4 @@
-"""Today's activations and softmax's relatives, beside eager and compiled peers. The entries are called as in peers.py."""
+"""Activations and softmax's relatives, beside eager and compiled peers. The entries are called as in peers.py."""
 
 import functools
 import timeit

@@ -180,6 +180,10 @@ class Backend(abc.ABC, Generic[T]):
     def reshape(self, array: Any, shape: Shape) -> T:
         return array if tuple(array.shape) == shape else array.reshape(shape)
 
+    def contiguous(self, array: T) -> T:
+        """In C order, as a kernel's lists must be."""
+        return array
+
     def broadcast_to(self, array: T, shape: Shape) -> T:
         return array if self.shape_of(array) == shape else self.xp.broadcast_to(array, shape)
 

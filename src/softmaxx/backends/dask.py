@@ -128,6 +128,9 @@ class DaskBackend(Backend[da.Array]):
         chunks = (*rows.chunks[:-1], shape[-1:] * rows.numblocks[-1])
         return da.map_blocks(_draw_for_chunk, rows, seeds, shape[-1], chunks=chunks, meta=_blank(like.ndim, float))
 
+    def contiguous(self, array: da.Array) -> da.Array:
+        return array.map_blocks(np.ascontiguousarray, meta=meta_from_array(array))
+
     def shape_of(self, array: da.Array) -> Shape:
         return _known(array.shape)
 

@@ -111,7 +111,7 @@ class Divergence(_Loss):
 
 @dataclasses.dataclass(frozen=True)
 class Sampling(Kernel):
-    """Applies the penalties and filters. Gives the filtered logits in "out", or else draws "ids"."""
+    """Applies the penalties and filters. Gives the filtered logits in "out", a "target"'s "log_probs", or "ids"."""
 
     replace: bool = True
     splits_rows = False

@@ -74,7 +74,7 @@ class Maths:
         return self.xp.expm1(x)
 
     def log(self, x: Array) -> Array:
-        """For a finite x of 0 or more."""
+        """For a finite, normal x above 0. The error is absolute, not relative."""
         return self.xp.log(x)
 
     def gumbel(self, seed: Array) -> Array:

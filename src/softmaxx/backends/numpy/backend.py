@@ -181,6 +181,9 @@ class NumpyBackend(Backend[Any]):
     def take_rows(self, table: ndarray, ids: ndarray, is_sparse: bool = False) -> ndarray:
         return table.take(ids, 0) if table.flags.c_contiguous else table[ids]  # take would copy any other whole
 
+    def contiguous(self, array: ndarray) -> ndarray:
+        return np.ascontiguousarray(array)
+
     def segment_max(self, values: ndarray, ids: ndarray, count: int) -> ndarray:
         np.maximum.at(tops := np.full((count, *values.shape[1:]), -np.inf), ids, values)
         return tops

@@ -172,6 +172,9 @@ class TensorArrays(Backend[Tensor]):
     def has_fixed_shape(self, array: Tensor) -> bool:
         return not is_exporting() and super().has_fixed_shape(array)  # Dynamo passes a symbolic size off as an int
 
+    def contiguous(self, array: Tensor) -> Tensor:
+        return array.contiguous()
+
     def arange(self, count: int, like: Tensor) -> Tensor:
         return _moved(torch.arange(count, device=like.device), like)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from softmaxx.backends.dispatch import backend_of, labels_of
+from softmaxx.backends.base import Backend
+from softmaxx.backends.dispatch import backend_of
 from softmaxx.backends.formulas import Rows
 from softmaxx.core.dtypes import INTEGERS
 from softmaxx.core.op import Role
@@ -30,48 +31,41 @@ OPERANDS = dict.fromkeys((*_RANGES, "history_length"), Role.PER_ROW) | dict.from
 )
 
 
-def _lists(name: str, value: object, logits: Array) -> tuple[Any, Any]:
-    """An integer array, NumPy's if its values can be seen; and the backend for it."""
-    if type(logits) is not np.ndarray and (labelled := labels_of("logits", logits)) is not None:
+def _lists(name: str, value: object, logits: Array) -> tuple[Any, Backend[Any], str]:
+    """An array of integers, its backend and its type."""
+    if (own := backend_of(logits)).has_labels and (labelled := own.labels_of("logits", logits)):
         value = labelled.align(name, value, [*range(logits.ndim - 1), None])
     array = checks.array(name, value, logits)
-    if (values := backend_of(array).peek(array)) is not None:
-        array = np.asanyarray(values)
-    backend = backend_of(array)
-    if not array.ndim or (backend.dtype_of(array) not in INTEGERS and 0 not in array.shape):
-        raise TypeError(
-            f"{name} has shape {tuple(array.shape)} and dtype {array.dtype}; pass a row of integers, or one a row"
-        )
-    return array, backend
+    dtype = (backend := backend_of(array)).dtype_of(array)
+    if not array.ndim or (dtype not in INTEGERS and 0 not in array.shape):
+        found = f"{name} has shape {tuple(array.shape)} and dtype {dtype}"
+        raise TypeError(f"{found}; pass a row of integers, or one for each row")
+    return array, backend, dtype
 
 
 def _padded_history(given: object, logits: Array) -> Shaped:
-    """A fresh array, so its rows are dense."""
-    ids, backend = _lists("history", checks.class_positions("history", given, logits, -1, -1)[0], logits)
-    if not isinstance(ids, np.ndarray):
+    ids, backend, dtype = _lists("history", checks.class_positions("history", given, logits, -1, -1)[0], logits)
+    if (known := backend.peek(ids)) is None:
         ids = checks.checked(backend.cast(ids, "int64"), lambda each: each < logits.shape[-1], BAD_ID, logits.shape[-1])
-        return backend.xp.concatenate([ids, backend.xp.full_like(ids.sum(-1)[..., None], -1)], -1)
-    padded = np.empty((*ids.shape[:-1], (ids.shape[-1] // _STEP + 1) * _STEP), np.int64)
-    ids = np.minimum(ids, 2**62) if ids.dtype == np.uint64 else ids
-    padded[..., : ids.shape[-1]], padded[..., ids.shape[-1] :] = ids, -1
-    if type(ids) is not np.ndarray:
-        padded[..., : ids.shape[-1]][np.ma.getmaskarray(ids)] = -1
-    return padded
+        padding = backend.xp.full_like(ids.sum(-1)[..., None], -1)  # so that there is always a column
+        return backend.contiguous(backend.xp.concatenate([ids, padding], -1))
+    length = known.shape[-1]
+    padded = np.empty((*known.shape[:-1], (length // _STEP + 1) * _STEP), np.int64)
+    padded[..., :length], padded[..., length:] = np.minimum(known, 2**62) if dtype == "uint64" else known, -1
+    if type(known) is not np.ndarray:
+        padded[..., :length][np.ma.getmaskarray(known)] = -1
+    return backend.from_host(padded, logits) if backend.has_tape and type(ids) is type(logits) else padded
 
 
 def _dense_bitmask(given: object, logits: Array) -> Shaped:
-    (words, backend), count = _lists("bitmask", given, logits), (logits.shape[-1] + 31) // 32
+    (words, backend, dtype), count = _lists("bitmask", given, logits), (logits.shape[-1] + 31) // 32
     if words.shape[-1] != count:
-        raise ValueError(
-            f"bitmask has {words.shape[-1]} words a row; {logits.shape[-1]} logits need {count}, of 32 bits"
-        )
-    if not isinstance(words, np.ndarray):
-        if words.dtype.itemsize != 4:
-            raise TypeError(f"bitmask has dtype {words.dtype}; pass int32")
-        return backend.xp.concatenate([backend.cast(words, "int32"), backend.cast(words[..., :1], "int32")], -1)
-    if words.dtype.itemsize != 4 and (words.dtype.itemsize < 4 or words.min() < -(2**31) or words.max() >= 2**32):
-        raise TypeError(f"bitmask has dtype {words.dtype}, and does not hold words of 32 bits; pass int32")
-    return np.ascontiguousarray(words, np.int32)
+        raise ValueError(f"bitmask has {words.shape[-1]} words a row; {logits.shape[-1]} logits need {count}")
+    if not dtype.endswith("int32"):  # a list of Python's integers becomes int64
+        known = backend.peek(words)
+        if not dtype.endswith("int64") or known is None or known.min() < -(2**31) or known.max() >= 2**32:
+            raise TypeError(f"bitmask has dtype {dtype}, and does not hold words of 32 bits; pass int32")
+    return backend.contiguous(backend.cast(words, "int32"))
 
 
 def operands_of(logits: Array, bitmask: object, history: object, *penalties: object) -> Operands:

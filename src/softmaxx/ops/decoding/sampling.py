@@ -25,7 +25,7 @@ _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
 
 
 def _op(name: str, formula: Callable[..., list[Array]], *results: Result, **fields: Any) -> Op:
-    operands = filters.OPERANDS | {"draws": Role.PER_ROW, "uniforms": Role.LISTS}
+    operands = filters.OPERANDS | {"draws": Role.PER_ROW, "uniforms": Role.LISTS, "target": Role.LABELS}
     results += (Result("fault", "total", "loss"),)  # whether any row has nothing to draw
     fields = {"kernel": kernels.Sampling(), "logits": ("x",), "x_name": "logits", "mixes_rows": True, **fields}
     return Op(name, operands, results, formula=formula, **fields)
@@ -109,6 +109,10 @@ def filter_logits(
     x = checks.vocabulary(logits)
     penalties = bitmask, history, repetition_penalty, frequency_penalty, presence_penalty
     operands = filters.operands_of(x, where, bias, (temperature, top_k, top_p, min_p, min_keep), penalties)
+    return filtered(x, operands)
+
+
+def filtered(x: Array, operands: Operands) -> Any:
     op = _WITH_REPETITION if "repetition_penalty" in operands else _MIN_P if _FOR_MIN_P(operands) else _FILTER
     result, fault = (backend := backend_of(x)).apply(op, x, operands, axis=-1)
     if (is_faulty := peek(fault)) is None and backend.is_deferred(result):
@@ -166,6 +170,16 @@ _SAMPLE = {
     for replace in (False, True)
     for gives_logs in (False, True)
 }
+
+
+def _score(rows: Rows, x: Array, target: Array, **operands: Any) -> list[Array]:
+    xp, (logits, temperature, is_faulty) = rows.xp, filters.filtered(rows, x, **operands)
+    found = distribution(rows, logits, temperature)
+    logs = xp.where(found.is_impossible, -math.inf, found.log_p)
+    return [rows.backend.take_along_rows(logs, xp.clip(target, 0, x.shape[-1] - 1)), xp.any(is_faulty)]
+
+
+SCORE = _op("filtered_log_prob", _score, Result("log_probs", "rows", "loss"))  # of a target, and NaN in a faulty row
 
 
 class _Options(TypedDict, total=False):

@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from softmaxx.backends.dispatch import backend_of, peek
-from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operands, Rng
+from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Rng
 from softmaxx.core.validation import check_ids, raise_unless
 from softmaxx.ops import checks
-from softmaxx.ops.decoding import sampling
+from softmaxx.ops.decoding import filters, sampling
 from softmaxx.ops.elementwise import Maths, fused
 from softmaxx.ops.losses.cross_entropy_ops import CROSS_ENTROPY
 from softmaxx.ops.softmax.forward import LOG_SOFTMAX
 
 _LOSSES = CROSS_ENTROPY[True]["none"].value
+_SETTINGS = "temperature", "top_k", "top_p", "min_p"
+_NEGLIGIBLE = 1e-40  # no 53-bit draw could tell; as a min-p it skips the entries that the residual left out
 _IMPOSSIBLE = (
     "the draft token at index {index} has no chance under its filtered draft_logits, or they hold NaN; "
     "draw it from those with the same settings"
@@ -26,7 +28,7 @@ _NO_TARGET = "target_logits holds NaN or has nothing to draw at index {index}"
 def _log_residual(m: Maths, x: Array, draft: Array, was_rejected: Array) -> Array:
     """log(max(p - q, 0)) from log p and log q. A trace of p stays, in case rounding leaves nothing else."""
     ratio = m.where((was_rejected > 0) & (x > -math.inf), draft - x, -math.inf)
-    return x + m.where(ratio < 0, m.log(-m.expm1_of_negative(m.minimum(ratio, 0.0))), -200.0)
+    return x + m.where(ratio < 0, m.log(m.maximum(-m.expm1_of_negative(m.minimum(ratio, 0.0)), 1e-37)), -200.0)
 
 
 def verify_draft(
@@ -56,33 +58,36 @@ def verify_draft(
     """
     backend, (draft, tokens, target) = backend_of(draft_logits), _arrays(draft_logits, draft_tokens, target_logits)
     xp, (*batch, length, _) = backend.xp, draft.shape
-    given = checks.present(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    scaling: Operands = {}
-    if len(given) == 1 and type(temperature) is float and temperature:
-        scaling = checks.positive("temperature", temperature, draft)
-    else:
-        settings: dict[str, Any] = {name: _for_each_position(name, each, draft) for name, each in given.items()}
-        draft, target = sampling.filter_logits(draft, **settings), sampling.filter_logits(target, **settings)
+    settings = [
+        _for_each_sequence(*each, draft) for each in zip(_SETTINGS, (temperature, top_k, top_p, min_p), strict=True)
+    ]
+    operands = filters.operands_of(draft, None, None, (*settings, None), (None,) * 5)
+    is_filtered = operands.keys() - {"temperature"} or type(temperature) is not float or temperature == 0
     uniforms: Any = backend.asarray_like("rng", sampling.uniforms_for(backend, draft, (*batch, length + 1), rng), draft)
 
-    labels = {"target": tokens, "ignore_index": -1.0, **scaling}
-    draft_losses = _required(backend.apply(_LOSSES, draft, labels, -1), lambda each: each < math.inf, _IMPOSSIBLE)
-    target_losses = _required(
-        backend.apply(_LOSSES, target[..., :-1, :], labels, -1), lambda each: each == each, _NO_TARGET
-    )
-    is_accepted = backend.cast(uniforms[..., :-1], "float64") < xp.exp(xp.clip(draft_losses - target_losses, None, 0))
-    count = backend.cast(xp.cumprod(backend.cast(is_accepted, "int64"), -1).sum(-1), "int64")
+    def log_probs_of_tokens(logits: Array) -> Array:
+        if not is_filtered:
+            return -backend.apply(_LOSSES, logits, {"target": tokens, "ignore_index": -1.0, **operands}, -1)
+        by_position = {name: each if type(each) is float else each[..., None] for name, each in operands.items()}
+        return backend.apply(sampling.SCORE, logits, by_position | {"target": tokens}, -1)[0]
 
     def log_probs_at(logits: Array, position: Array) -> Array:
         rows = backend.arange(math.prod(batch), logits).reshape(batch)
         chosen = logits.reshape(-1, *logits.shape[-2:])[rows, position] if batch else logits[position[None]][0]
-        return backend.apply(LOG_SOFTMAX, chosen, scaling, -1, backend.dtype_of(target_losses))
+        if is_filtered:
+            return backend.apply(LOG_SOFTMAX, sampling.filtered(chosen, operands), {}, -1)
+        return backend.apply(LOG_SOFTMAX, chosen, operands, -1, backend.dtype_of(of_target))
 
+    of_draft = _required(log_probs_of_tokens(draft), lambda each: each > -math.inf, _IMPOSSIBLE)
+    of_target = _required(log_probs_of_tokens(target[..., :-1, :]), lambda each: each == each, _NO_TARGET)
+    is_accepted = backend.cast(uniforms[..., :-1], "float64") < xp.exp(xp.clip(of_target - of_draft, None, 0))
+    count = backend.cast(xp.cumprod(backend.cast(is_accepted, "int64"), -1).sum(-1), "int64")
     residual = log_probs_at(target, count)
     if length:
-        of_draft = log_probs_at(draft, xp.clip(count, None, length - 1))
-        residual = _log_residual(residual, draft=of_draft, was_rejected=(count < length)[..., None])
-    return count, sampling.draw(residual, {}, uniforms[..., -1:], replace=True, gives_logs=False)[0][..., 0][()]
+        rejected = log_probs_at(draft, xp.clip(count, None, length - 1))
+        residual = _log_residual(residual, draft=rejected, was_rejected=(count < length)[..., None])
+    (following,) = sampling.draw(residual, {"min_p": _NEGLIGIBLE}, uniforms[..., -1:], replace=True, gives_logs=False)
+    return count, following[..., 0][()]
 
 
 def _arrays(draft_logits: object, draft_tokens: object, target_logits: object) -> tuple[Array, Array, Array]:
@@ -104,19 +109,19 @@ def _arrays(draft_logits: object, draft_tokens: object, target_logits: object) -
     return backend.stop_gradient(draft), tokens, backend.stop_gradient(target)
 
 
-def _for_each_position(name: str, setting: Any, draft: Array) -> Any:
-    array: Any = setting if isinstance(setting, int | float) else checks.array(name, setting, draft)
+def _for_each_sequence(name: str, setting: Any, draft: Array) -> Any:
+    array: Any = setting if setting is None or isinstance(setting, int | float) else checks.array(name, setting, draft)
     if not getattr(array, "ndim", 0):
         return setting
     if tuple(array.shape) != tuple(draft.shape[:-2]):
         raise ValueError(
             f"{name} has shape {tuple(array.shape)}; pass a scalar, or one a sequence, {tuple(draft.shape[:-2])}"
         )
-    return array[..., None, None]
+    return array[..., None]
 
 
-def _required(losses: Array, allows: checks.Predicate, message: str) -> Array:
-    if (known := peek(losses)) is None:
-        return checks.checked(losses, allows, message)
+def _required(log_probs: Array, allows: checks.Predicate, message: str) -> Array:
+    if (known := peek(log_probs)) is None:
+        return checks.checked(log_probs, allows, message)
     raise_unless(allows(known), known, message)
-    return losses
+    return log_probs

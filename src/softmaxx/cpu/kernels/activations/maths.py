@@ -10,13 +10,12 @@ import numpy as np
 
 from softmaxx.core.polynomials import LOG2_E, NORMAL_PIVOT, high_and_low, normal_tail
 from softmaxx.cpu.compiler.isa import fma, residual
-from softmaxx.cpu.compiler.values import F64, Value, constant, maximum, minimum, where
+from softmaxx.cpu.compiler.values import F64, I32, Value, constant, maximum, minimum, where
 from softmaxx.cpu.math.functions import (
     exp2,
     exp_neg,
     expm1_of_twice,
     gumbel,
-    log,
     log1p_up_to_one,
     polynomial,
     rounder,
@@ -83,8 +82,10 @@ class VectorMaths:
         return expm1_of_twice(maximum(-20.0, x * 0.5), self.tolerance)
 
     def log(self, x: Value) -> Value:
-        wide = x.to(F64)
-        return where(x > 0.0, log(wide, wide.full(0), self.tolerance).to(self.dtype), where(x == 0.0, -math.inf, x))
+        info = np.finfo(self.dtype)
+        exponent = (x.bits >> info.nmant) - (info.maxexp - 1)
+        mantissa = (x.bits - (exponent << info.nmant)).view(self.dtype)
+        return fma(exponent.to(I32).to(self.dtype), math.log(2), log1p_up_to_one(mantissa - 1.0, self.tolerance))
 
     def gumbel(self, uniforms: Value) -> Value:
         return gumbel(uniforms, self.tolerance).to(self.dtype)

@@ -140,6 +140,17 @@ def _draw(row: Row, entries: Entries, spare: Entries, top: Value, temperature: V
     return is_faulty
 
 
+def _score(row: Row, entries: Entries, top: Value, temperature: Value, is_faulty: Value) -> None:
+    """The log-probability of the row's target."""
+    target, found = row.option("target", 0), Variable(row.ctx.full(-math.inf))
+    for entry, exists in entries.for_vectors():
+        assert entry.index is not None
+        found.value = where(exists & (entry.index == target.to(entry.index.dtype)), entry.logit, found.value)
+    log_prob = _over_temperature(found.value.reduce(maximum), top, temperature) - _log_sum(row.ctx, entries)
+    log_probs = row.array("log_probs")
+    log_probs[0] = where(is_faulty, math.nan, log_prob).to(log_probs.dtype)
+
+
 def _write(row: Row, cutoffs: list[Cutoff], top: Value, temperature: Value, is_faulty: Value) -> None:
     ctx, out = row.ctx, row.views["out"]
     largest = dtypes.largest(out.operand.dtype)
@@ -189,6 +200,8 @@ def _run_row(row: Row, room: Entries, spare: Entries) -> None:
         cutoffs = [each.or_looser(floor) for each in cutoffs]
     if ctx.has("out"):
         _write(row, [cutoff, *cutoffs], top, temperature, is_faulty)
+    elif ctx.has("target"):
+        _score(row, functools.reduce(Entries.within, cutoffs, entries), top, temperature, is_faulty)
     else:
         is_faulty = _draw(row, functools.reduce(Entries.within, cutoffs, entries), spare, top, temperature, is_faulty)
     with when(is_faulty):
