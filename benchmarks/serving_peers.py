@@ -99,7 +99,7 @@ class _Candidates(ctypes.Structure):
 
 def llama_cpp(case, x, options):
     """Its sampler chain, from the library that LLAMA_CPP_LIBRARY names. It is spared the bias and the bitmask."""
-    library = ctypes.CDLL(os.environ["LLAMA_CPP_LIBRARY"])
+    library = ctypes.CDLL(os.environ.get("LLAMA_CPP_LIBRARY", "libllama.so"))
 
     def call(name, *arguments):
         function = getattr(library, f"llama_sampler_{name}")

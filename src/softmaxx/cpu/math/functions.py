@@ -13,7 +13,7 @@ from softmaxx.core import splitmix
 from softmaxx.core.polynomials import LN2, LOG2_E, atanh_tail, exp2_slope, high_and_low
 from softmaxx.cpu.compiler.ir import emit
 from softmaxx.cpu.compiler.isa import fma, lookup, residual, scalef, table_size
-from softmaxx.cpu.compiler.values import F64, I32, Value, intrinsic, maximum, minimum, where
+from softmaxx.cpu.compiler.values import F32, F64, I32, Value, intrinsic, maximum, minimum, where
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -82,6 +82,9 @@ def exp_neg(x: Value, tolerance: float, factor: Value | None = None, low: Value 
 
     It is scaled up until the end, so that it reaches the subnormal range, and rounds there only once.
     """
+    if tolerance > 2.0**-16 and emit.isa.has_scalef and x.dtype == F32:  # a half type has 13 bits or more to spare
+        rough = exp2_by_scalef((x if low is None else x + low) * -float(LOG2_E), tolerance)
+        return rough if factor is None else rough * factor
     lift = np.finfo(x.dtype).nmant + 16
     lifted = exp2(x, high_and_low(-LOG2_E, x.dtype), x.full(rounder(x.dtype) + lift), tolerance)
     lifted = lifted if low is None else fma(lifted, -low, lifted)

@@ -60,6 +60,8 @@ class VectorMaths:
         step = float(np.finfo(self.dtype).eps) * 2**8
         high, (cubic_high, cubic_low) = round(float(linear) / step) * step, high_and_low(cubic, self.dtype)
         square = x * x
+        if self._is_rough:
+            return exp_neg(x * fma(square, float(cubic), float(linear)), self.tolerance, times)
         rate = fma(square, cubic_high, high)
         lost = fma(residual(x, x, square), cubic_high, fma(square, cubic_low, float(linear - Decimal(high))))
         lost += residual(square, cubic_high, rate - high)
