@@ -53,7 +53,7 @@ def _scaled_normal_tail(x: Decimal) -> Decimal:
 
 
 @functools.cache
-def normal_tail(largest: float, terms: int) -> list[float]:
+def normal_tail(largest: float, terms: int) -> list[Decimal]:
     """The q for which q(x / s - 1 / 2) / s is _scaled_normal_tail(x) up to `largest`, where s = x + NORMAL_PIVOT.
 
     It interpolates at Chebyshev's points, in decimals: Newton's divided differences, then Horner's rule on polynomials.
@@ -69,4 +69,4 @@ def normal_tail(largest: float, terms: int) -> list[float]:
         found: list[Decimal] = []
         for node, constant in zip(reversed(nodes), reversed(leading), strict=True):
             found = [lower - node * own for lower, own in zip([constant, *found], [*found, Decimal(0)], strict=True)]
-    return list(map(float, found))
+    return found

@@ -42,13 +42,19 @@ def exp2_by_scalef(exponent: Value, tolerance: float, shift: Value | None = None
 
 
 def exp2(
-    x: Value, rate: tuple[Value | float, Value | float], anchor: Value, tolerance: float, saturates: bool = False
+    x: Value,
+    rate: tuple[Value | float, Value | float],
+    anchor: Value,
+    tolerance: float,
+    saturates: bool = False,
+    x_low: Value | None = None,
 ) -> Value:
     """2 ** (x * rate + shift), where rate is a high and a low part and anchor = rounder + a whole shift.
 
     The shift goes straight to the exponent, so it costs no accuracy and changes no other bit. For
     |x * rate| < 5200 the error is `tolerance`, relative, plus 1 ULP. Results below the normal range are 0
     and NaN stays NaN. Results above the range are garbage, or if it `saturates`, at least 2 ** (maxexp - 2).
+    `x_low` is what rounding took from x.
     """
     info, size, base = np.finfo(x.dtype), table_size(x.dtype), rounder(x.dtype)
     high, low = rate
@@ -62,6 +68,8 @@ def exp2(
     fraction = residual(x, high, rounded - anchor)
     if tolerance < 128 * info.eps:
         fraction = fma(x, low, fraction)
+    if x_low is not None:
+        fraction = fma(x_low, high, fraction)
 
     index_shift = info.nmant - (size.bit_length() - 1)
     power = (lookup(_exp2_table(size, x.dtype, index_shift), rounded.bits) + (rounded.bits << index_shift)).view(
@@ -86,8 +94,7 @@ def exp_neg(x: Value, tolerance: float, factor: Value | None = None, low: Value 
         rough = exp2_by_scalef((x if low is None else x + low) * -float(LOG2_E), tolerance)
         return rough if factor is None else rough * factor
     lift = np.finfo(x.dtype).nmant + 16
-    lifted = exp2(x, high_and_low(-LOG2_E, x.dtype), x.full(rounder(x.dtype) + lift), tolerance)
-    lifted = lifted if low is None else fma(lifted, -low, lifted)
+    lifted = exp2(x, high_and_low(-LOG2_E, x.dtype), x.full(rounder(x.dtype) + lift), tolerance, x_low=low)
     return (lifted if factor is None else lifted * factor) * 2.0**-lift
 
 

@@ -65,20 +65,22 @@ class VectorMaths:
         rate = fma(square, cubic_high, high)
         lost = fma(residual(x, x, square), cubic_high, fma(square, cubic_low, float(linear - Decimal(high))))
         lost += residual(square, cubic_high, rate - high)
-        return exp_neg(x * rate, self.tolerance, times, fma(x, lost, residual(x, rate, x * rate)))
+        return exp_neg(x * rate, self.tolerance / 4, times, fma(x, lost, residual(x, rate, x * rate)))
 
     def bell(self, x: Value, times: Value) -> Value:
         half = x * 0.5
         return exp_neg(x * half, self.tolerance, times, None if self._is_rough else residual(x, half, x * half))
 
     def scaled_normal_tail(self, x: Value, times_x: bool = False) -> Value:
-        largest, terms = (40.0, 26) if self.dtype == F64 else (15.0, 7 if self._is_rough else 11)
+        largest, terms = (40.0, 26) if self.dtype == F64 else (15.0, 7 if self._is_rough else 12)
         if times_x:
             ratio = factor = x / (x + NORMAL_PIVOT)
         else:
             factor = 1.0 / (x + NORMAL_PIVOT)
             ratio = x * factor
-        return polynomial(ratio - 0.5, normal_tail(largest, terms)) * factor
+        constant_term, *others = normal_tail(largest, terms)
+        (high, low), centred = high_and_low(constant_term, self.dtype), ratio - 0.5
+        return fma(factor, high, factor * polynomial(centred, [low, *map(float, others)]))  # saves a rounding
 
     def expm1_of_negative(self, x: Value) -> Value:
         return expm1_of_twice(maximum(-20.0, x * 0.5), self.tolerance)
