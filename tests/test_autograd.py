@@ -193,6 +193,13 @@ def test_gradients_of_special_rows(place):
     assert_close(gradient, torch.tensor([[0, 0, 0]] * 3 + [[-0.5, 0.5, 0]]))
 
 
+def test_large_logits_and_long_half_rows(place):
+    x = torch.full((1, 4), -1e9, requires_grad=True)
+    assert_close(torch.autograd.grad(smx.logsumexp(place(x), 1).sum(), x)[0], torch.full((1, 4), 0.25))
+    zeros = place(torch.zeros(1, 70_000, dtype=torch.float16))
+    assert smx.logsumexp(zeros, 1).item() == -smx.log_softmax(zeros)[0, 0].item() == 11.15625
+
+
 def test_a_changing_loss_scale_gives_the_same_bits_as_a_steady_one():
     x, labels = torch.tensor(logits((30, 200), np.float16), requires_grad=True), torch.arange(30)
     for scale in 1, 1, 1024, 1024, 1024, 0.3, 1024, 1:

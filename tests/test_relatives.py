@@ -135,6 +135,28 @@ def test_gumbel_softmax_has_derivatives_and_compiles():
     assert compiled(x, hard=True).sum(1).tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("offset", [np.float32(-1e9), np.int64(2**60)])
+def test_gumbel_noise_survives_a_large_offset(offset):
+    counts = softmaxx.gumbel_softmax(np.full((3000, 3), offset), hard=True, rng=0).sum(0, float)
+    assert scipy.stats.chisquare(counts).pvalue > 0.001
+
+
+def test_a_wide_support_still_sums_to_one():
+    assert abs(softmaxx.sparsemax(np.r_[0.9, np.zeros(20_000)].astype("f4")).sum(dtype=float) - 1) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["dask", "jit"])
+def test_a_deferred_bad_target_raises_unless_its_weight_is_0(name):
+    from backends import BACKENDS
+
+    x, target, loss = np.zeros((2, 2)), np.array([[1, 0], [2, 0]]), BACKENDS[name].binary_cross_entropy
+    assert_allclose(loss(x, target, sample_weight=np.array([[1], [0]])), np.log(2))
+    with pytest.raises(Exception, match="target is 2"):
+        loss(x, target, sample_weight=np.array([[0], [1]]))
+    with pytest.raises(ValueError, match="target has shape"):
+        loss(x[:, :1], target[:1, :1])
+
+
 def test_gumbel_softmax_on_each_backend(smx):
     x = np.float32([[0, 50, -inf], [-inf, -inf, -inf], [nan, 0, 0]])
     assert_array_equal(smx.gumbel_softmax(x, hard=True, rng=0), [[0, 1, 0], [0, 0, 0], [nan] * 3])
@@ -145,4 +167,7 @@ def test_the_straight_through_gradient(dtype):
     x, upstream = (torch.tensor(logits((4, 5), seed=seed), dtype=dtype, requires_grad=True) for seed in (0, 1))
     hard = softmaxx.gumbel_softmax(x, 0, hard=True, rng=3)
     assert hard.dtype == dtype and hard.sum(0).tolist() == [1] * 5
-    assert torch.equal(torch.autograd.grad(hard, x, upstream)[0], softmaxx.gumbel_softmax_grad(x, upstream, 0, rng=3))
+    expected = softmaxx.gumbel_softmax_grad(x, upstream, 0, rng=3)
+    torch.testing.assert_close(
+        torch.autograd.grad(hard, x, upstream)[0], expected, atol=8 * torch.finfo(dtype).eps, rtol=0
+    )

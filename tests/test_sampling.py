@@ -166,7 +166,7 @@ def test_each_row_can_have_its_own_seed(smx):
     assert_array_equal(smx.sample(x, num_samples=3, rng=seeds), rows)
     with pytest.raises(ValueError, match="rng has 3 entries"):
         smx.sample(x, rng=(1, 2, 3))
-    with pytest.raises(TypeError, match="only `sample` takes one for each row"):
+    with pytest.raises(TypeError, match="does not take one for each row"):
         softmaxx.activations.stochastic_binary(x, rng=(1, 2, 3, 4))
 
 

@@ -140,6 +140,21 @@ def test_draws_without_replacement_fit_plackett_luce():
     assert_allclose(np.exp(logs), p[ids], 1e-6)
 
 
+@pytest.mark.parametrize("low", [-1e9, np.finfo("f4").min])
+def test_draws_far_below_the_top_are_still_random(low):
+    ids = softmaxx.sample(np.tile(np.float32([0, low, low, low]), (3000, 1)), num_samples=2, replace=False, rng=0)
+    assert scipy.stats.chisquare(np.bincount(ids[:, 1])[1:]).pvalue > 0.001
+    assert softmaxx.sample(np.float32([1, 2, 3]), temperature=1e-40, num_samples=3, replace=False).tolist() == [2, 1, 0]
+
+
+def test_verify_draft_compiles_and_takes_a_scalar_tensor():
+    target = torch.tensor(logits((2, 4, 20)))
+    arguments = target[:, :3], target[:, :3].argmax(-1), target
+    compiled = torch.compile(softmaxx.verify_draft, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert compiled(*arguments)[0].tolist() == [3, 3]
+    assert softmaxx.verify_draft(*arguments, top_p=torch.tensor(0.9))[0].tolist() == [3, 3]
+
+
 def test_without_replacement_on_each_backend(smx):
     x = logits((3, 50), np.float64)
     x[0] = -1000 * np.arange(50)  # far beyond what exp can tell apart

@@ -113,7 +113,9 @@ def generator(rng: Any) -> "np.random.Generator":
     if rng is None:
         return _unseeded(os.getpid())
     if type(rng) is not np.random.Generator and seeds_by_row(rng) is not None:  # NumPy would take it for one long seed
-        raise TypeError(f"rng is a {type(rng).__name__}, but only `sample` takes one for each row; pass just one")
+        raise TypeError(
+            f"rng is a {type(rng).__name__}, but this function does not take one for each row; pass just one"
+        )
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:

@@ -14,6 +14,7 @@ from softmaxx.core.types import Reduction
 Shapes = Mapping[str, tuple[int, ...]]
 
 TOP_P_SLACK = 1 - 2.0**-50  # 0.07 * 100 is just over 7, yet 7 of 100 equal entries reach 0.07
+NOISE_SPAN = 2.0**30  # beyond this gap, Gumbel noise grows with the gap, so that it still orders equal logits
 _CACHE_MISS = 32  # what a read of a random place costs, in matrix entries
 
 

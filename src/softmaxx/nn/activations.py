@@ -42,16 +42,18 @@ def _softplus(input: Tensor, beta: float, threshold: float) -> Tensor:
     return functional.softplus(input, beta, threshold)
 
 
+_TORCH_NAMES = {"hard_sigmoid": "hardsigmoid", "hard_silu": "hardswish"}
+
+
 @torch.fx.wrap
-def _rectify(name: str, theirs: str, input: Tensor, inplace: bool, *settings: object) -> Tensor:
-    """Ours by `name`, or PyTorch's function `theirs`."""
+def _drop_in(name: str, input: Tensor, inplace: bool = False, **settings: object) -> Tensor:
+    """Our activation of that name, or PyTorch's for a tensor that ours does not take."""
     if not is_supported(input):
-        function = getattr(functional, theirs)
-        result = function(input, approximate=settings[0]) if name == "gelu" else function(input, *settings)
+        result = getattr(functional, _TORCH_NAMES.get(name, name))(input, **settings)
     elif inplace and not input.requires_grad:
-        return getattr(activations, name)(input, *settings, out=input)
+        return getattr(activations, name)(input, **settings, out=input)
     else:  # the backward pass reads the input, so that must survive
-        result = getattr(activations, name)(input.clone() if inplace else input, *settings)
+        result = getattr(activations, name)(input.clone() if inplace else input, **settings)
     return input.copy_(result) if inplace else result
 
 
@@ -81,63 +83,63 @@ class GELU(torch.nn.GELU):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.gelu(input, approximate=self.approximate)
-        return _rectify("gelu", "gelu", input, False, self.approximate)
+        return _drop_in("gelu", input, approximate=self.approximate)
 
 
 class SiLU(torch.nn.SiLU):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.silu(input, self.inplace)
-        return _rectify("silu", "silu", input, self.inplace)
+        return _drop_in("silu", input, self.inplace)
 
 
 class Mish(torch.nn.Mish):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.mish(input, self.inplace)
-        return _rectify("mish", "mish", input, self.inplace)
+        return _drop_in("mish", input, self.inplace)
 
 
 class ELU(torch.nn.ELU):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.elu(input, self.alpha, self.inplace)
-        return _rectify("elu", "elu", input, self.inplace, self.alpha)
+        return _drop_in("elu", input, self.inplace, alpha=self.alpha)
 
 
 class SELU(torch.nn.SELU):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.selu(input, self.inplace)
-        return _rectify("selu", "selu", input, self.inplace)
+        return _drop_in("selu", input, self.inplace)
 
 
 class LeakyReLU(torch.nn.LeakyReLU):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.leaky_relu(input, self.negative_slope, self.inplace)
-        return _rectify("leaky_relu", "leaky_relu", input, self.inplace, self.negative_slope)
+        return _drop_in("leaky_relu", input, self.inplace, negative_slope=self.negative_slope)
 
 
 class Softsign(torch.nn.Softsign):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.softsign(input)
-        return _rectify("softsign", "softsign", input, False)
+        return _drop_in("softsign", input)
 
 
 class Hardsigmoid(torch.nn.Hardsigmoid):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.hardsigmoid(input, self.inplace)
-        return _rectify("hard_sigmoid", "hardsigmoid", input, self.inplace)
+        return _drop_in("hard_sigmoid", input, self.inplace)
 
 
 class Hardswish(torch.nn.Hardswish):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return functional.hardswish(input, self.inplace)
-        return _rectify("hard_silu", "hardswish", input, self.inplace)
+        return _drop_in("hard_silu", input, self.inplace)
 
 
 class Abs(torch.nn.Module):

@@ -12,7 +12,7 @@ from torch.nn.functional import hardtanh, linear, relu
 
 import softmaxx
 from softmaxx.core.types import Reduction
-from softmaxx.nn.activations import _log_sigmoid, _rectify, _sigmoid, _softplus, _tanh
+from softmaxx.nn.activations import _drop_in, _log_sigmoid, _sigmoid, _softplus, _tanh
 from softmaxx.nn.drop_in import is_supported
 from softmaxx.nn.softmax import _binary_cross_entropy, _cross_entropy, _normalise
 
@@ -76,39 +76,39 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _rectify("silu", "silu", input, inplace)
+    return _drop_in("silu", input, inplace)
 
 
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _rectify("mish", "mish", input, inplace)
+    return _drop_in("mish", input, inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return _rectify("elu", "elu", input, inplace, alpha)
+    return _drop_in("elu", input, inplace, alpha=alpha)
 
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _rectify("selu", "selu", input, inplace)
+    return _drop_in("selu", input, inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _rectify("leaky_relu", "leaky_relu", input, inplace, negative_slope)
+    return _drop_in("leaky_relu", input, inplace, negative_slope=negative_slope)
 
 
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return _rectify("hard_sigmoid", "hardsigmoid", input, inplace)
+    return _drop_in("hard_sigmoid", input, inplace)
 
 
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
-    return _rectify("hard_silu", "hardswish", input, inplace)
+    return _drop_in("hard_silu", input, inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    return _rectify("gelu", "gelu", input, False, approximate)
+    return _drop_in("gelu", input, approximate=approximate)
 
 
 def softsign(input: Tensor) -> Tensor:
-    return _rectify("softsign", "softsign", input, False)
+    return _drop_in("softsign", input)
 
 
 @torch.fx.wrap

@@ -40,6 +40,9 @@ class Maths:
     def indicator(self, condition: Array) -> Array:
         return self.where(condition, self.xp.ones_like(self.x), 0.0)
 
+    def ones_like(self, x: Array) -> Array:
+        return self.xp.ones_like(x)
+
     def maximum(self, x: Array, floor: Operand) -> Array:
         return self.where(x <= floor, floor, x)
 

@@ -18,15 +18,15 @@ _LOW, _HIGH = -1e4, 64.0  # beyond these, each of the gated activations is 0 or 
 
 def _taking_floats(function: Callable[..., Tensor], *names: str) -> Callable[..., Tensor | None]:
     def formula(x: Tensor, **settings: Any) -> Tensor | None:
-        are_floats = all(type(each) is float for each in settings.values())
-        return function(x, *(settings[name] for name in names)) if are_floats else None
+        fit = all(type(each) is float and abs(each) <= torch.finfo(x.dtype).max for each in settings.values())
+        return function(x, *(settings[name] for name in names)) if fit else None
 
     return formula
 
 
 def _gated(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """An infinity times a gate of 0, or times its slope, would be NaN."""
-    return function(x.clamp(_LOW, _HIGH)) + (x - _HIGH).relu_()
+    return torch.maximum(function(x.clamp(_LOW, _HIGH)), functional.threshold(x, _HIGH, -math.inf))
 
 
 def _softplus(x: Tensor) -> Tensor:
@@ -68,14 +68,16 @@ def _softmax(axis: int, logits: Tensor, top: Tensor) -> Tensor:
 
 
 def _log_softmax(axis: int, logits: Tensor, top: Tensor) -> Tensor:
-    logs = logits.log_softmax(axis)
+    logs = logits.log_softmax(axis, torch.float32 if logits.dtype is torch.float16 else None)  # or the sum overflows
     factor = _nan_or_one(top, logs.detach().amax(axis, keepdim=True) < 0)
     logs = torch.addcmul(torch.where(top == -math.inf, top.detach(), 0.0), logs, factor)
     return functional.threshold(logs, -math.inf, -math.inf, inplace=True)  # likewise for a -inf
 
 
 def _logsumexp(axis: int, logits: Tensor, top: Tensor) -> Tensor:
-    found = logits.logsumexp(axis, keepdim=True) * torch.where(top.isnan(), top.detach(), 1.0)
+    """PyTorch's own backward pass subtracts the rounded result, which is wrong for large logits."""
+    origin = torch.where(top.isfinite(), top.detach(), 0.0).to(torch.promote_types(top.dtype, torch.float32))
+    found = ((logits - origin).exp_().sum(axis, keepdim=True).log() + origin) * torch.where(top.isnan(), math.nan, 1.0)
     return torch.where(top == -math.inf, -math.inf, torch.where(top == math.inf, top, found))
 
 

@@ -1,7 +1,6 @@
 """The formula and the checks of temperature, top-k, top-p and min-p, which filtering and drawing share."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ from softmaxx.core.kernels import TOP_P_SLACK
 from softmaxx.core.op import Role
 from softmaxx.core.types import Array, Operand, Operands
 from softmaxx.ops import checks
-from softmaxx.ops.decoding import history
+from softmaxx.ops.decoding import penalties
 from softmaxx.ops.softmax.formula import distribution, ranking, read_logits
-from softmaxx.ops.softmax.forward import logit_operands
 
 _RANGES: dict[str, tuple[int, checks.Predicate, str]] = {  # the value that means off, a test, and what to ask for
     "temperature": (1, lambda value: (value >= 0) & (value < math.inf), "it must be finite and 0 or more"),
@@ -23,15 +21,14 @@ _RANGES: dict[str, tuple[int, checks.Predicate, str]] = {  # the value that mean
     "min_p": (0, lambda value: (value >= 0) & (value <= 1), "pass a number from 0 to 1"),
     "min_keep": (1, lambda value: (value >= 1) & (value % 1 == 0), "pass a whole number, 1 or more"),
 }
-OPERANDS = dict.fromkeys(_RANGES, Role.PER_ROW) | dict.fromkeys(("where", "bias"), Role.BROADCAST) | history.OPERANDS
+OPERANDS = dict.fromkeys(_RANGES, Role.PER_ROW) | dict.fromkeys(("where", "bias"), Role.BROADCAST) | penalties.OPERANDS
 
 
 def operands_of(
-    logits: Array, where: object, bias: object, settings: Sequence[object], bitmask_and_history: Sequence[object]
+    logits: Array, temperature: object, top_k: object, top_p: object, min_p: object, min_keep: object = 1
 ) -> Operands:
-    """Those that are not off. The filters, and the penalties after the history, are in the order of their use."""
-    operands = logit_operands(bias, where) | checks.settings(logits, _RANGES, settings)
-    return operands | history.operands_of(logits, *bitmask_and_history)
+    """Those that are not off."""
+    return checks.settings(logits, _RANGES, (temperature, top_k, top_p, min_p, min_keep))
 
 
 def filtered(
@@ -44,10 +41,10 @@ def filtered(
     top_p: Operand | None = None,
     min_p: Operand | None = None,
     min_keep: Operand = 1.0,
-    **penalties: Any,
+    **others: Any,
 ) -> tuple[Array, Array, Array]:
     """The logits, with -inf where dropped and NaN in a faulty row; the temperature to apply; and which are faulty."""
-    xp, backend, logits = rows.xp, rows.backend, history.penalised(rows, read_logits(rows, x, bias, where), **penalties)
+    xp, backend, logits = rows.xp, rows.backend, penalties.penalised(rows, read_logits(rows, x, bias, where), **others)
     top, ones = rows.max(logits), rows.ones(logits)
     count = xp.where(ones * top_k < 1, 0.0, xp.maximum(ones * top_k, ones * min_keep)) + 0 * min_keep  # NaN stays
     is_greedy = ones * temperature == 0
@@ -78,12 +75,12 @@ def fault(logits: Array, operands: Operands, is_faulty: np.ndarray) -> ValueErro
         given = operands.get(name, default)
         array = checks.host_array(name, labelled.align(name, given, range(values.ndim)) if labelled else given)
         return np.broadcast_to(
-            array, (*values.shape[:-1], *(array.shape[-1:] if name in history.OPERANDS else [classes]))
+            array, (*values.shape[:-1], *(array.shape[-1:] if name in penalties.OPERANDS else [classes]))
         )[index]
 
     ids, words = row_of("history", [0]), row_of("bitmask", [-1] * (classes // 32 + 1)).astype("<i4")
     if (ids >= classes).any():
-        return ValueError(history.BAD_ID.format(value=ids.max(), index=(*index, int(ids.argmax()))))
+        return ValueError(penalties.BAD_ID.format(value=ids.max(), index=(*index, int(ids.argmax()))))
     keeps = row_of("where", True) & np.unpackbits(words.view(np.uint8), count=classes, bitorder="little").astype(bool)
     with np.errstate(invalid="ignore"):
         row = np.ma.compressed((values[index].astype(np.float64) + row_of("bias", 0.0))[keeps])
@@ -92,6 +89,8 @@ def fault(logits: Array, operands: Operands, is_faulty: np.ndarray) -> ValueErro
         cause = "holds NaN" if np.isnan(row).any() else "holds +inf more than once"
     elif operands.get("draws", 1) > 1 and (row > -math.inf).any():
         return ValueError(f"{place} has fewer than num_samples entries left to draw; lower that, or use replace=True")
+    elif "history" in operands and (row > -math.inf).any():
+        cause = "overflows under its penalties"
     else:
         cause = "is all -inf or dropped"
     return ValueError(f"{place} {cause}, so there is nothing to draw from")

@@ -17,9 +17,10 @@ from softmaxx.core.op import OUT, Op, Result, Role
 from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operand, Operands, Rng, Shape
 from softmaxx.core.validation import NOTHING_TO_DRAW
 from softmaxx.ops import checks
-from softmaxx.ops.decoding import filters
+from softmaxx.ops.decoding import filters, penalties
 from softmaxx.ops.elementwise import Maths, fused, gumbel_noise
 from softmaxx.ops.softmax.formula import Distribution, distribution, ranking
+from softmaxx.ops.softmax.forward import logit_operands
 
 _LARGEST = {name: float(np.finfo(name).max) for name in ("float32", "float64")}
 
@@ -107,8 +108,8 @@ def filter_logits(
     array([  6., -inf,   4.])
     """
     x = checks.vocabulary(logits)
-    penalties = bitmask, history, repetition_penalty, frequency_penalty, presence_penalty
-    operands = filters.operands_of(x, where, bias, (temperature, top_k, top_p, min_p, min_keep), penalties)
+    operands = logit_operands(bias, where) | filters.operands_of(x, temperature, top_k, top_p, min_p, min_keep)
+    operands |= penalties.operands_of(x, bitmask, history, repetition_penalty, frequency_penalty, presence_penalty)
     return filtered(x, operands)
 
 
@@ -135,7 +136,8 @@ def _drawn_in_turn(rows: Rows, found: Distribution, uniforms: Array) -> Array:
     """Adding Gumbel noise ranks the entries in the order of draws without replacement. An impossible one gives -1."""
     xp, backend = rows.xp, rows.backend
     noise = gumbel_noise(backend, uniforms[..., :1], rows.columns(found.p))
-    keys = xp.where(found.is_impossible, -math.inf, backend.stop_gradient(found.log_p) + noise)
+    gaps, span = backend.stop_gradient(found.log_p), kernels.NOISE_SPAN if backend.has_float64(noise) else 2.0**10
+    keys = xp.where(found.is_impossible, -math.inf, gaps + noise * xp.clip(gaps / -span, 1.0, None))
     ids = ranking(rows, keys)[..., : uniforms.shape[-1]]
     return xp.where(backend.take_along_rows(found.is_impossible, ids), -1, ids)
 
@@ -166,6 +168,7 @@ _SAMPLE = {
         functools.partial(_sample, replace, gives_logs),
         *_DRAWS[: 1 + gives_logs],
         kernel=kernels.Sampling(replace),
+        computes_in_float64=not replace,  # or the noise would be lost on entries far below the top
     )
     for replace in (False, True)
     for gives_logs in (False, True)
@@ -243,8 +246,8 @@ def sample(
     array([1, 0])
     """
     x, draws = checks.vocabulary(logits), 1 if num_samples is None else checks.size("num_samples", num_samples)
-    penalties = bitmask, history, repetition_penalty, frequency_penalty, presence_penalty
-    operands = filters.operands_of(x, where, bias, (temperature, top_k, top_p, min_p, min_keep), penalties)
+    operands = logit_operands(bias, where) | filters.operands_of(x, temperature, top_k, top_p, min_p, min_keep)
+    operands |= penalties.operands_of(x, bitmask, history, repetition_penalty, frequency_penalty, presence_penalty)
     if not replace and draws > x.shape[-1]:
         raise ValueError(f"num_samples is {draws}, but a row has {x.shape[-1]} entries; lower it, or use replace=True")
     uniforms = uniforms_for(backend_of(x), x, (*x.shape[:-1], draws), rng)

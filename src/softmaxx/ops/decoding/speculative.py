@@ -15,13 +15,12 @@ from softmaxx.ops.losses.cross_entropy_ops import CROSS_ENTROPY
 from softmaxx.ops.softmax.forward import LOG_SOFTMAX
 
 _LOSSES = CROSS_ENTROPY[True]["none"].value
-_SETTINGS = "temperature", "top_k", "top_p", "min_p"
 _NEGLIGIBLE = 1e-40  # no 53-bit draw could tell; as a min-p it skips the entries that the residual left out
 _IMPOSSIBLE = (
     "the draft token at index {index} has no chance under its filtered draft_logits, or they hold NaN; "
     "draw it from those with the same settings"
 )
-_NO_TARGET = "target_logits holds NaN or has nothing to draw at index {index}"
+_NO_TARGET = "target_logits holds NaN or has nothing to draw, at index {index} of the rows in use"
 
 
 @fused
@@ -58,17 +57,18 @@ def verify_draft(
     """
     backend, (draft, tokens, target) = backend_of(draft_logits), _arrays(draft_logits, draft_tokens, target_logits)
     xp, (*batch, length, _) = backend.xp, draft.shape
-    settings = [
-        _for_each_sequence(*each, draft) for each in zip(_SETTINGS, (temperature, top_k, top_p, min_p), strict=True)
-    ]
-    operands = filters.operands_of(draft, None, None, (*settings, None), (None,) * 5)
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    operands = filters.operands_of(draft, *(_for_each_sequence(name, each, draft) for name, each in given.items()))
     is_filtered = operands.keys() - {"temperature"} or type(temperature) is not float or temperature == 0
     uniforms: Any = backend.asarray_like("rng", sampling.uniforms_for(backend, draft, (*batch, length + 1), rng), draft)
 
     def log_probs_of_tokens(logits: Array) -> Array:
         if not is_filtered:
             return -backend.apply(_LOSSES, logits, {"target": tokens, "ignore_index": -1.0, **operands}, -1)
-        by_position = {name: each if type(each) is float else each[..., None] for name, each in operands.items()}
+        by_position = {
+            name: each if isinstance(each, float) or not each.ndim else each[..., None]
+            for name, each in operands.items()
+        }
         return backend.apply(sampling.SCORE, logits, by_position | {"target": tokens}, -1)[0]
 
     def log_probs_at(logits: Array, position: Array) -> Array:
@@ -82,7 +82,11 @@ def verify_draft(
     of_target = _required(log_probs_of_tokens(target[..., :-1, :]), lambda each: each == each, _NO_TARGET)
     is_accepted = backend.cast(uniforms[..., :-1], "float64") < xp.exp(xp.clip(of_target - of_draft, None, 0))
     count = backend.cast(xp.cumprod(backend.cast(is_accepted, "int64"), -1).sum(-1), "int64")
-    residual = log_probs_at(target, count)
+    try:
+        residual = log_probs_at(target, count)
+    except ValueError as error:
+        raise ValueError(f"target_logits has a bad row where a token must be drawn: {error}") from None
+    _required(backend.amax(residual, (-1,)), lambda top: top > -math.inf, _NO_TARGET)
     if length:
         rejected = log_probs_at(draft, xp.clip(count, None, length - 1))
         residual = _log_residual(residual, draft=rejected, was_rejected=(count < length)[..., None])
@@ -110,8 +114,7 @@ def _arrays(draft_logits: object, draft_tokens: object, target_logits: object) -
 
 
 def _for_each_sequence(name: str, setting: Any, draft: Array) -> Any:
-    array: Any = setting if setting is None or isinstance(setting, int | float) else checks.array(name, setting, draft)
-    if not getattr(array, "ndim", 0):
+    if setting is None or isinstance(setting, int | float) or not (array := checks.array(name, setting, draft)).ndim:
         return setting
     if tuple(array.shape) != tuple(draft.shape[:-2]):
         raise ValueError(

@@ -44,26 +44,22 @@ def _formula(rows: Rows, x: Array, temperature: Operand = 1.0, **given: Array) -
 
 
 def _grad_formula(rows: Rows, x: Array, **operands: Any) -> list[Array]:
-    backend, upstream = rows.backend, [operands.pop(name) for name in _UPSTREAM if name in operands]
+    """By autodiff of the formula, whose float results are in the order of _UPSTREAM."""
+    backend, upstream = rows.backend, []
+    for name in (name for name in _UPSTREAM if name in operands):
+        given = backend.cast(operands.pop(name), backend.dtype_of(x))
+        upstream.append(backend.broadcast_to(given, (*x.shape[:-1], given.shape[-1])))
 
     def floats(logits: Array) -> tuple[Array, ...]:
         return tuple(each for each in _formula(rows, logits, **operands) if each.dtype == logits.dtype)
 
-    shapes = [rows.ones(x).shape] * 3
-    shapes[len(upstream) - 1 :] = [(*x.shape[:-1], upstream[-1].shape[-1])]
-    pairs = zip(upstream, shapes, strict=True)
-    return list(
-        backend.vjp(
-            floats,
-            [x],
-            tuple(backend.broadcast_to(backend.cast(each, backend.dtype_of(x)), tuple(shape)) for each, shape in pairs),
-        )
-    )
+    return list(backend.vjp(floats, [x], tuple(upstream)))
 
 
-def _vjp(backward: Backward, *upstream: Array) -> Array:
-    names = [f"of_{result.name}".replace("losses", "entropy") for result in backward.call.op.returned]
-    operands = backward.saved | {name: each for name, each in zip(names, upstream, strict=True) if name in _UPSTREAM}
+def _vjp(backward: Backward, of_entropy: Array, *others: Array) -> Array:
+    names = [f"of_{result.name}" for result in backward.call.op.returned[1:]]
+    upstream = {name: each for name, each in zip(names, others, strict=True) if name in _UPSTREAM}
+    operands = backward.saved | {"of_entropy": of_entropy} | upstream
     return backward.apply(_GRAD, operands.pop("x"), operands)
 
 

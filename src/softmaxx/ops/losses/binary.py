@@ -1,7 +1,7 @@
 """Cross-entropy for labels that are each true or false, as in binary and multi-label classification."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from softmaxx.backends.dispatch import backend_of, peek, unlabelled
 from softmaxx.backends.formulas import Context
 from softmaxx.backends.vjp import Backward
 from softmaxx.core.op import OUT, Op
-from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operand, Operands, Reduction
+from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, Operand, Operands, Reduction, Shape
 from softmaxx.core.validation import raise_unless
 from softmaxx.ops import checks
 from softmaxx.ops.elementwise import Body, Maths
@@ -66,8 +66,8 @@ def _gradient(
 
 
 def _weight(m: Maths, x: Array, target: Array, sample_weight: Array, pos_weight: Array | None = None) -> Array:
-    """It takes every operand, since any may be masked."""
-    return m.indicator((x == x) | (x != x)) * sample_weight
+    """In x's shape. It takes the loss's operands, so that an entry that they mask is left out here too."""
+    return m.ones_like(x) * sample_weight
 
 
 def _vjp(backward: Backward, upstream: Array) -> Array:
@@ -130,24 +130,42 @@ def _arguments(
 ) -> tuple[Array, Operands]:
     x = checks.array("logits", logits)
     backend, target = backend_of(x), checks.array("target", given, x)
-    is_plain = type(x) is type(target) is np.ndarray or backend.has_tape
-    if target.ndim != x.ndim or (is_plain and target.shape != x.shape) or (1 in target.shape and 1 not in x.shape):
+    is_aligned_by_label = backend.has_labels and backend_of(target).has_labels
+    if target.ndim != x.ndim or not (is_aligned_by_label or _shape_of(target) == _shape_of(x)):
         raise ValueError(f"target has shape {tuple(target.shape)}; it needs that of logits, {tuple(x.shape)}")
-    if backend_of(target).is_deferred(target) and sample_weight is None:
-        target = checks.checked(target, _is_probability, _BAD_TARGET)
     operands: Operands = {"target": target}
     for name, weight in checks.present(pos_weight=pos_weight, sample_weight=sample_weight).items():
         operands[name] = checks.in_range(name, weight, x, lambda each: (each >= 0) & (each < math.inf), _WEIGHT_ADVICE)
     if 0 < getattr(weights := operands.get("sample_weight"), "ndim", 0) < x.ndim and not backend_of(weights).has_labels:
         advice = f"give it all {x.ndim} axes of logits, such as sample_weight[:, None] for one a row"
         raise ValueError(f"sample_weight has shape {tuple(operands['sample_weight'].shape)}; {advice}")
+    if any(backend_of(each).is_deferred(each) for each in (x, target)):
+        operands["target"] = _checked_later(x, operands)
     if check_reduction(reduction) == "mean":
-        if is_plain and sample_weight is None:
+        if sample_weight is None and (type(x) is type(target) is np.ndarray or backend.has_tape):  # nothing is masked
             operands["factor"] = 1 / max(1, math.prod(x.shape))
         else:
             total = unlabelled("logits", backend.apply(_TOTAL_WEIGHT, x, {"sample_weight": 1.0} | operands, None))
             operands["factor"] = reciprocal(Context(backend_of(total)), total)
     return x, operands
+
+
+def _shape_of(array: Array) -> Shape:
+    return backend_of(array).shape_of(array)
+
+
+def _checked_later(x: Array, operands: Operands) -> Array:
+    """The target, in a form that raises when it is computed. Where its weight is 0, a bad one is replaced."""
+    backend = backend_of(x)
+    target, weights = (backend.asarray_like(name, operands.get(name, 1.0), x) for name in ("target", "sample_weight"))
+    if "sample_weight" in operands:
+        is_unused = unlabelled("sample_weight", weights) == 0
+
+        def replaced(values: Array) -> Array:
+            return backend_of(values).xp.where(is_unused & ~_is_probability(values), 0, values)
+
+        target = backend.map_values(replaced, target)
+    return checks.checked(cast(Array, target), _is_probability, _BAD_TARGET)
 
 
 def _evaluate(x: Array, operands: Operands, reduction: Reduction) -> Any:

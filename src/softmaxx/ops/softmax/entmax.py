@@ -38,7 +38,9 @@ def _entmax(power: int, rows: Rows, x: Array, where: Array | None = None, temper
     lift = 1 / count if power == 1 else xp.sqrt((1 - rows.sum(centred * centred)) / count)
     has_no_limit = (top != top) | ((top == math.inf) & (count > 1))
     p = xp.where(is_in & (top != -math.inf), xp.clip(centred + lift, 0.0, None) ** power, 0.0)
-    return [p + xp.where(has_no_limit, math.nan, xp.zeros_like(top))]
+    return [
+        p + xp.where(has_no_limit, x, 0.0) * xp.where(has_no_limit, math.nan, xp.zeros_like(top))
+    ]  # and its gradient
 
 
 def _entmax_grad(power: int, rows: Rows, p: Array, grad_output: Array, temperature: Operand = 1.0) -> list[Array]:

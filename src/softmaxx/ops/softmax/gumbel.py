@@ -6,11 +6,10 @@ from typing import Any
 from softmaxx.backends.dispatch import backend_of, unlabelled
 from softmaxx.backends.vjp import Backward
 from softmaxx.core.dtypes import FLOATS
-from softmaxx.core.op import OUT
 from softmaxx.core.types import Array, ArrayLike, ArrayT, Input, OneAxis, Rng
 from softmaxx.ops import checks
 from softmaxx.ops.elementwise import Body, Maths
-from softmaxx.ops.softmax.forward import softmax
+from softmaxx.ops.softmax.forward import log_softmax, softmax
 from softmaxx.ops.softmax.gradients import softmax_grad
 
 
@@ -22,18 +21,17 @@ def _vjp(backward: Backward, upstream: Array) -> Array:
     return upstream
 
 
-_PERTURBED = Body(_perturbed).op(
-    "gumbel_perturbed", (OUT._replace(dtype="loss"),), vjps={"x": _vjp}, saves={"x": ()}, x_name="logits"
-)
+_PERTURBED = Body(_perturbed).op("gumbel_perturbed", vjps={"x": _vjp}, saves={"x": ()})
 
 
 def _draw(logits: object, axis: int, temperature: Any, where: Any, rng: Rng) -> tuple[Any, Any]:
-    """The soft sample, and the logits with their noise, which is never rounded to a half type."""
+    """The soft sample, and the log-probabilities with their noise. Large logits or a half type would round that off."""
     x = checks.array("logits", logits)
     backend = backend_of(x)
-    perturbed, dtype = backend.apply(_PERTURBED, x, {"seed": backend.uniforms((), rng, x)}), backend.dtype_of(x)
-    dtype_or_default = dtype if dtype in FLOATS[:2] else None
-    return softmax(perturbed, axis, temperature=temperature, where=where, dtype=dtype_or_default), perturbed
+    half = dtype if (dtype := backend.dtype_of(x)) in FLOATS[:2] else None
+    log_probs = log_softmax(x, axis, where=where, dtype=half and "float32")
+    perturbed = backend.apply(_PERTURBED, log_probs, {"seed": backend.uniforms((), rng, x)})
+    return softmax(perturbed, axis, temperature=temperature, dtype=half), perturbed
 
 
 def gumbel_softmax(

@@ -49,18 +49,20 @@ class _Threshold:
 
     top: Value
     level: Value
+    remainder: Value  # the last step, too small to change the level; it would add up over a wide support
     inverse: InverseTemperature | None
 
     @staticmethod
     def table(ctx: Context) -> Table[_Threshold]:
         blank = ctx.full(0)
         return ctx.table(
-            0, _Threshold(blank, blank, InverseTemperature(*[blank] * 5) if ctx.has("temperature") else None)
+            0, _Threshold(blank, blank, blank, InverseTemperature(*[blank] * 5) if ctx.has("temperature") else None)
         )
 
-    def excess(self, logits: Value) -> Value:
+    def excess(self, logits: Value, is_final: bool = False) -> Value:
         gap = distance(logits, self.top, self.inverse)
-        return maximum(0.0, (gap * self.inverse.inverse if self.inverse else gap) - self.level)
+        excess = (gap * self.inverse.inverse if self.inverse else gap) - self.level
+        return maximum(0.0, excess - self.remainder if is_final else excess)
 
 
 def _accumulate(piece: Piece, row: Value, sums: Variable[_TwoSums]) -> None:
@@ -78,7 +80,7 @@ def _probabilities(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:
     threshold, is_linear = piece.per_row(_Threshold.table(piece.ctx), row), piece.ctx.kernel(Entmax).power == 1
 
     def results(run: Run) -> list[Value]:
-        terms = map(threshold.excess, piece.logits(run))
+        terms = [threshold.excess(each, is_final=True) for each in piece.logits(run)]
         return [each if is_linear else each * each * 0.25 for each in terms]
 
     return results
@@ -92,7 +94,10 @@ def _normalise(ctx: Context) -> None:
         top, temperature = tops.load(row), ctx.temperature(row)
         level = where(top != top, top, where(top == -math.inf, math.inf, ctx.full(-power)))
         table.store(
-            row, _Threshold(top, level, None if temperature is None else InverseTemperature.of(temperature, top))
+            row,
+            _Threshold(
+                top, level, ctx.full(0), None if temperature is None else InverseTemperature.of(temperature, top)
+            ),
         )
     with loop() as break_if:
         sums, is_settled = reduce_rows(ctx, _TwoSums, _accumulate), Variable(as_value(True))
@@ -102,7 +107,9 @@ def _normalise(ctx: Context) -> None:
             step = (mass - 1.0 if power == 1 else mass - 2.0 * intrinsic("sqrt", mass)) / slope
             step *= 1 - 8 * float(np.finfo(ctx.dtype).eps)  # or the rounding of a long step could pass the threshold
             level = maximum((old.level.to(F64) + step).to(ctx.dtype), old.level)
-            table.store(row, dataclasses.replace(old, level=level))
+            table.store(
+                row, dataclasses.replace(old, level=level, remainder=where(slope > 0.0, step, 0.0).to(ctx.dtype))
+            )
             is_settled.value &= ctx.holds_for_rows(~(level > old.level), row)
         break_if(is_settled.value)
     write_rows(ctx, _probabilities)

@@ -9,8 +9,9 @@ from decimal import Decimal
 import numpy as np
 
 from softmaxx.core.polynomials import LOG2_E, NORMAL_PIVOT, high_and_low, normal_tail
+from softmaxx.cpu.compiler.ir import emit
 from softmaxx.cpu.compiler.isa import fma, residual
-from softmaxx.cpu.compiler.values import F64, I32, Value, constant, maximum, minimum, where
+from softmaxx.cpu.compiler.values import F32, F64, I32, Value, constant, maximum, minimum, where
 from softmaxx.cpu.math.functions import (
     exp2,
     exp_neg,
@@ -33,6 +34,9 @@ class VectorMaths:
 
     def indicator(self, condition: Value) -> Value:
         return where(condition, constant(1, self.dtype), 0.0)
+
+    def ones_like(self, x: Value) -> Value:
+        return x.full(1)
 
     def maximum(self, x: Value, floor: Value | float) -> Value:
         return maximum(floor, x)
@@ -72,6 +76,8 @@ class VectorMaths:
         return exp_neg(x * half, self.tolerance, times, None if self._is_rough else residual(x, half, x * half))
 
     def scaled_normal_tail(self, x: Value, times_x: bool = False) -> Value:
+        if self.dtype == F32 and not emit.isa.has_fma:  # it would round twice as often
+            return dataclasses.replace(self, dtype=F64).scaled_normal_tail(x.to(F64), times_x).to(F32)
         largest, terms = (40.0, 26) if self.dtype == F64 else (15.0, 7 if self._is_rough else 12)
         if times_x:
             ratio = factor = x / (x + NORMAL_PIVOT)

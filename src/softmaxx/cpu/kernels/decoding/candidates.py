@@ -144,7 +144,7 @@ def top_entries(
             floor.value = maximum(floor_below(top), floor.value)
 
     kept, tops = Variable(Entries(room.logits, room.indices, None, constant(0))), Variable(row.ctx.full(-math.inf))
-    may_rise = row.penalties.may_raise if row.penalties else as_value(False)
+    may_rise = row.penalties.may_increase if row.penalties else as_value(False)
     for run in row.for_runs(0, row.length):
         with when(may_rise | ~(row.largest_unpenalised(run) < floor.value).all()):
             for column, count in run:

@@ -29,18 +29,18 @@ def _clear(array: DenseArray, count: Value) -> None:
 
 
 class Penalties:
-    """`space` and `more_space` each hold a row of float32, and two cache lines besides."""
+    """`bits_space` and `counts_space` each hold a row of float32, and two cache lines besides."""
 
-    def __init__(self, row: Row, space: Value, more_space: Value) -> None:
+    def __init__(self, row: Row, bits_space: Value, counts_space: Value) -> None:
         self._has, dtype = row.ctx.has, row.ctx.dtype
         defaults = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
         self._repetition, self._frequency, self._presence = (row.option(*each).to(dtype) for each in defaults.items())
-        self.may_raise = (self._repetition < 1.0) | (self._frequency < 0.0) | (self._presence < 0.0)
+        self.may_increase = (self._repetition < 1.0) | (self._frequency < 0.0) | (self._presence < 0.0)
 
         # Padding is counted as one more token, past the end of the row, which takes no branch.
         ids, length, words = row.array("history"), row.option("history_length", 0).to(I64), (row.length >> 6) + 1
-        self._bits, self._before = DenseArray(space, I64), DenseArray(space + WORD * words, I64)
-        self._counts, largest = DenseArray(more_space, I32), Variable(constant(-1))
+        self._bits, self._before = DenseArray(bits_space, I64), DenseArray(bits_space + WORD * words, I64)
+        self._counts, largest = DenseArray(counts_space, I32), Variable(constant(-1))
 
         def token_at(position: Value) -> Value:
             return minimum(ids[position].to(I64).view(U64), row.length.view(U64)).view(I64)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from softmaxx.core import splitmix
-from softmaxx.core.kernels import TOP_P_SLACK, Sampling
+from softmaxx.core.kernels import NOISE_SPAN, TOP_P_SLACK, Sampling
 from softmaxx.cpu.compiler import dtypes
 from softmaxx.cpu.compiler.control import Exports, Variable, choose, for_range, for_vectors, loop, when
 from softmaxx.cpu.compiler.values import F64, I64, Value, as_value, constant, maximum, minimum, where
@@ -106,10 +106,11 @@ def _without_replacement(
         entry = entries.load(position, lanes)
         assert entry.index is not None
         noise = gumbel(splitmix.uniforms(seed, entry.index.to(I64), I64, F64), _tolerance(row.ctx))
-        keys = maximum(_over_temperature(entry.logit, top, temperature) + noise, -float(np.finfo(top.dtype).max))
+        gaps = maximum(_over_temperature(entry.logit, top, temperature), -1e300)
+        keys = gaps + noise * maximum(gaps * (-1 / NOISE_SPAN), 1.0)
         is_possible = (entry.logit > -math.inf) & ((entry.logit == top) | (top < math.inf))
         # The logit moves into the place of the weight, so that it follows its entry through the sort.
-        entries.store(position, Entry(where(is_possible, keys.to(top.dtype), -math.inf), entry.index, entry.logit))
+        entries.store(position, Entry(where(is_possible, keys, -math.inf), entry.index, entry.logit))
     unweighted = dataclasses.replace(entries, weights=None)
     has_enough = unweighted.weight(above=top.full(-math.inf)) >= draws
     best = best_first(entries.within(find_cutoff(unweighted, spare, draws)), spare)

@@ -68,9 +68,11 @@ def _dense_bitmask(given: object, logits: Array) -> Shaped:
     return backend.contiguous(backend.cast(words, "int32"))
 
 
-def operands_of(logits: Array, bitmask: object, history: object, *penalties: object) -> Operands:
+def operands_of(
+    logits: Array, bitmask: object, history: object, repetition: object, frequency: object, presence: object
+) -> Operands:
     """Those that are not off."""
-    operands = checks.settings(logits, _RANGES, penalties)
+    operands = checks.settings(logits, _RANGES, (repetition, frequency, presence))
     if operands and history is None:
         raise ValueError(
             f"{next(iter(operands))} is set, but history is None; pass the tokens so far, or [] if there are none"
