@@ -72,7 +72,9 @@ def operands_of(
     logits: Array, bitmask: object, history: object, repetition: object, frequency: object, presence: object
 ) -> Operands:
     """Those that are not off."""
-    operands = checks.settings(logits, _RANGES, (repetition, frequency, presence))
+    given = repetition, frequency, presence
+    is_default = type(repetition) is type(frequency) is type(presence) is float and given == (1, 0, 0)
+    operands = {} if is_default else checks.settings(logits, _RANGES, given)
     if operands and history is None:
         raise ValueError(
             f"{next(iter(operands))} is set, but history is None; pass the tokens so far, or [] if there are none"

@@ -7,13 +7,14 @@ rises to the threshold from below and never passes it. Each step is one sweep of
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from softmaxx.core.kernels import Entmax
-from softmaxx.cpu.compiler.control import Exports, Variable, loop
+from softmaxx.cpu.compiler.control import Exports, Variable, loop, when
 from softmaxx.cpu.compiler.values import F64, Value, as_value, intrinsic, maximum, where
 from softmaxx.cpu.kernels.softmax.logits import find_valid_tops, read_logits
 from softmaxx.cpu.kernels.softmax.scaling import InverseTemperature, distance
@@ -69,11 +70,14 @@ def _accumulate(piece: Piece, row: Value, sums: Variable[_TwoSums]) -> None:
     """The excess to the power, and to one less."""
     threshold, is_linear = piece.per_row(_Threshold.table(piece.ctx), row), piece.ctx.kernel(Entmax).power == 1
     for run in piece.for_runs(row):
-        terms = list(map(threshold.excess, piece.logits(run)))
-        if is_linear:
-            sums.value = sums.value.plus(terms, [where(each > 0.0, each.full(1), 0.0) for each in terms])
-        else:
-            sums.value = sums.value.plus([each * each for each in terms], terms)
+        logits = piece.logits(run)
+        is_empty = (threshold.excess(functools.reduce(maximum, logits)) == 0.0).all()  # as most runs of a long row are
+        with when(~is_empty | piece.ctx.sweeps_across):
+            terms = list(map(threshold.excess, logits))
+            if is_linear:
+                sums.value = sums.value.plus(terms, [where(each > 0.0, each.full(1), 0.0) for each in terms])
+            else:
+                sums.value = sums.value.plus([each * each for each in terms], terms)
 
 
 def _probabilities(piece: Piece, row: Value) -> Callable[[Run], list[Value]]:

@@ -24,7 +24,7 @@ from softmaxx.cpu.tiling.plans import COLUMNS
 from softmaxx.cpu.tiling.sweeps import reduce_rows
 from softmaxx.cpu.tiling.variants import Variant
 
-_SWEEP_OVERHEAD, _SEARCH_COST = 200, 8000  # for one row, in the time that a sweep takes for an entry
+_SWEEP_OVERHEAD, _SEARCH_COST = 200, 2800  # for one row, in the time that a sweep takes for an entry
 
 
 def _log_probs(ctx: Context, distribution: Distribution, logits: Value) -> Value:
@@ -107,7 +107,7 @@ def _run(ctx: Context) -> None:
         _finish(ctx, first)
     if ctx.has("top_ids"):
         count = Row(ctx, constant(0)).option("top_k", 0).to(I64)
-        is_short = count * (ctx.size(COLUMNS) + _SWEEP_OVERHEAD) <= _SEARCH_COST
+        is_short = (count * (ctx.size(COLUMNS) + _SWEEP_OVERHEAD) <= _SEARCH_COST) | ctx.is_packed
         with when(is_short):
             _sweep_for_top_k(ctx, count)
         with when(~is_short):
