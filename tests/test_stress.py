@@ -47,6 +47,12 @@ class Calls(Mix):
             "weight": abs(self.numbers(shape[axis], "f8")) / 100,
             "reduction": self.choice(["none", "sum"]),
             "top_k": self.randint(1, shape[-1]),
+            "min_p": 0.01,
+        }
+        penalties = {
+            "history": np.array(self.choices([-1, 0, shape[-1] - 1, shape[-1] // 2], k=7)),
+            "frequency_penalty": 2.0**-4,
+            "bitmask": np.full((shape[-1] + 31) // 32, -0x7FFFFF0F, np.int32),
         }
         name, arguments, allowed = self.choice(
             [
@@ -62,7 +68,11 @@ class Calls(Mix):
                 ("entropy_from_logits_and_grad", [x, axis], "temperature where"),
                 ("kl_from_logits", [x, other, axis], "temperature where"),
                 ("token_stats", [other, np.zeros(last_rows, np.uint8)], "top_k"),
-                ("filter_logits", [self.numbers(shape, dtype)], "top_k"),
+                ("filter_logits", [self.numbers(shape, dtype)], self.choice(["top_k", "min_p"])),
+                ("filter_logits", [self.numbers(shape, "f8")], "top_k penalties"),
+                (self.choice(["sparsemax", "entmax15"]), [x, axis], "temperature where"),
+                ("binary_cross_entropy_and_grad", [other, other > 0], "reduction"),
+                ("activations.swiglu_grad", [self.numbers(shape, dtype) % 9, self.numbers(shape, dtype) % 9], ""),
                 ("segment_log_softmax", [x, np.array(self.choices(range(5), k=shape[0]))], ""),
                 ("activations.softplus_grad", [x, self.numbers(shape[-1], dtype)], "out"),
                 (
@@ -77,7 +87,8 @@ class Calls(Mix):
                 ),
             ]
         )
-        return name, arguments, {key: optional[key] for key in allowed.split() if self.random() < 0.4}
+        options = {key: optional[key] for key in allowed.split() if key in optional and self.random() < 0.4}
+        return name, arguments, options | penalties if "penalties" in allowed else options
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SOFTMAXX_STRESS", "16"))))
